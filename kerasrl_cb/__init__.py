@@ -1,0 +1,75 @@
+"""Fast reinforcement learning for Keras 3, with Keras and RLlib callbacks in one list."""
+
+import sys
+
+from kerasrl_cb import callbacks
+from kerasrl_cb.callbacks import DefaultCallbacks, MetricsLogger, MultiCallbacks, RLlibCallback
+from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
+from kerasrl_cb.data.recordings import load_samples
+from kerasrl_cb.data.replay import ReplayBuffer
+from kerasrl_cb.data.returns import compute_advantages
+from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, Postprocessing, SampleBatch
+from kerasrl_cb.data.views import ViewRequirement
+from kerasrl_cb.envs.base import BaseEnv, EnvContext
+from kerasrl_cb.networks.inputs import Inputs
+from kerasrl_cb.policies import mixins, schedules
+from kerasrl_cb.policies.a2c import A2C
+from kerasrl_cb.policies.bc import BC
+from kerasrl_cb.policies.dqn import DQN
+from kerasrl_cb.policies.multi_agent import MultiAgentPolicy
+from kerasrl_cb.policies.pg import PG
+from kerasrl_cb.policies.policy import Policy
+from kerasrl_cb.policies.ppo import PPO
+from kerasrl_cb.policies.random_policy import RandomPolicy
+from kerasrl_cb.policies.sac import SAC
+from kerasrl_cb.policies.settings import Setting
+from kerasrl_cb.policies.td3 import TD3
+from kerasrl_cb.sampling.episode import Episode
+from kerasrl_cb.sampling.sample_collector import SampleCollector
+from kerasrl_cb.sampling.worker import RolloutWorker
+from kerasrl_cb.training.algorithm import Algorithm
+from kerasrl_cb.training.plots import plot_history
+
+EpisodeV2 = Episode
+
+# So that `from kerasrl_cb.mixins import ...` works, as `rl.mixins` does.
+sys.modules[f"{__name__}.mixins"] = mixins
+sys.modules[f"{__name__}.schedules"] = schedules
+
+__all__ = [
+    "A2C",
+    "BC",
+    "DEFAULT_POLICY_ID",
+    "DQN",
+    "PG",
+    "PPO",
+    "SAC",
+    "TD3",
+    "Algorithm",
+    "BaseEnv",
+    "DefaultCallbacks",
+    "EnvContext",
+    "Episode",
+    "EpisodeV2",
+    "Inputs",
+    "MetricsLogger",
+    "MultiAgentBatch",
+    "MultiAgentPolicy",
+    "MultiCallbacks",
+    "Policy",
+    "Postprocessing",
+    "RLlibCallback",
+    "RandomPolicy",
+    "ReplayBuffer",
+    "RolloutWorker",
+    "SampleBatch",
+    "SampleCollector",
+    "Setting",
+    "ViewRequirement",
+    "callbacks",
+    "compute_advantages",
+    "load_samples",
+    "mixins",
+    "plot_history",
+    "schedules",
+]

@@ -1,0 +1,260 @@
+"""The one store of episode figures, custom metrics and logged values."""
+
+import contextlib
+import copy
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerasrl_cb.utils import arguments
+
+Key = tuple[Any, ...]
+# Episode figures rest on at least this many episodes, once there have been so many.
+EPISODE_WINDOW = 100
+_REDUCERS = {"mean": lambda values: math.fsum(values) / len(values), "min": min, "max": max}
+_KINDS = (*_REDUCERS, "ema", "sum", "lifetime_sum", "item", "item_series")
+
+
+def as_number(key: Any, value: Any) -> float:
+    if isinstance(value, int | float):
+        return float(value)
+    with contextlib.suppress(ValueError):
+        array = np.asarray(value)
+        if array.size == 1 and array.dtype.kind in "biuf":
+            return float(array.item())
+    raise TypeError(
+        f"The metric `{key}` must be one number, but is {value!r:.80}. Lists of numbers belong in "
+        '`episode.hist_data`, and anything else in `episode.media` or under reduce="item".'
+    )
+
+
+def reduce_numbers(kind: str, values: Iterable[float]) -> float:
+    real = [value for value in values if value == value]
+    if kind == "mean" and not all(map(math.isfinite, real)):
+        return sum(real)
+    return _REDUCERS[kind](real) if real else math.nan
+
+
+class EpisodeSummary(NamedTuple):
+    """What remains of a finished episode."""
+
+    total_reward: float
+    length: int
+    policy_rewards: Mapping[str, list[float]] = {}
+    custom_metrics: Mapping[str, float] = {}
+    hist_data: Mapping[str, list[Any]] = {}
+    media: Mapping[str, Any] = {}
+
+
+class _Series:
+    def __init__(self, reduce: str | None, window: int | None, ema_coeff: float | None) -> None:
+        self.kind = arguments.one_of(*_KINDS)("reduce", reduce or ("mean" if window else "ema"))
+        self.window = arguments.optional(arguments.positive_count)("window", window)
+        self.ema_coeff = arguments.fraction("ema_coeff", 0.01 if ema_coeff is None else ema_coeff)
+        if window and self.kind in ("ema", "lifetime_sum", "item"):
+            raise ValueError(f'reduce="{self.kind}" takes no `window`.')
+        self.is_running = self.kind in ("ema", "lifetime_sum", "item")
+        self.values: deque[Any] = deque(maxlen=1 if self.is_running else self.window)
+
+    def push(self, value: Any) -> None:
+        if self.kind in ("ema", "lifetime_sum", "sum") and value != value:
+            return
+        if self.values and self.kind == "ema":
+            value = self.values[0] + self.ema_coeff * (value - self.values[0])
+        elif self.values and self.kind == "lifetime_sum":
+            value += self.values[0]
+        self.values.append(value)
+
+    def peek(self) -> Any:
+        if self.kind == "item_series":
+            return list(self.values)
+        if self.kind in ("sum", "lifetime_sum"):
+            return float(sum(self.values))
+        if self.is_running:
+            return self.values[0] if self.values else math.nan
+        return reduce_numbers(self.kind, self.values)
+
+
+def _place(tree: dict[Any, Any], key: Key, value: Any) -> None:
+    for part in key[:-1]:
+        tree = tree.setdefault(part, {})
+    tree[key[-1]] = value
+
+
+class MetricsStore:
+    """Everything that one run has measured. A remote worker's store is replayed into the driver's."""
+
+    def __init__(self, *, keeps_journal: bool = False) -> None:
+        self.series: dict[Key, _Series] = {}
+        self.new_episodes: list[EpisodeSummary] = []
+        self.recent_episodes: deque[EpisodeSummary] = deque(maxlen=EPISODE_WINDOW)
+        self.num_faulty_episodes = 0
+        self._copy: dict[Any, Any] | None = None
+        self._journal: list[tuple[Any, ...]] | None = [] if keeps_journal else None
+
+    def push(self, key: Key, value: Any, *options: Any) -> None:
+        if key not in self.series:
+            if clash := [k for k in self.series if k[: len(key)] == key[: len(k)]]:
+                raise ValueError(f"The metric {key} cannot be logged beside {clash[0]}.")
+            series = _Series(*options)
+        else:
+            series = self.series[key]
+        if not series.kind.startswith("item"):
+            value = as_number(key[-1], value)
+        self.series[key] = series
+        series.push(value)
+        if self._copy is not None:
+            _place(self._copy, key, series.peek())
+        if self._journal is not None:
+            self._journal.append((key, value, *options))
+
+    def episodes(self) -> list[EpisodeSummary]:
+        """This epoch's episodes, topped up with earlier ones."""
+        missing = EPISODE_WINDOW - len(self.new_episodes)
+        return (list(self.recent_episodes)[-missing:] if missing > 0 else []) + self.new_episodes
+
+    def latest_episodes(self) -> list[EpisodeSummary]:
+        return [*self.recent_episodes, *self.new_episodes[-EPISODE_WINDOW:]][-EPISODE_WINDOW:]
+
+    def custom_metrics(self) -> dict[str, float]:
+        values: dict[str, list[float]] = {}
+        for episode in self.episodes():
+            for name, value in episode.custom_metrics.items():
+                values.setdefault(name, []).append(value)
+        return {f"{n}_{k}": reduce_numbers(k, v) for n, v in values.items() for k in _REDUCERS}
+
+    def nested(self, prefix: Key = ()) -> dict[Any, Any]:
+        tree: dict[Any, Any] = {}
+        for key, series in self.series.items():
+            if key[: len(prefix)] == prefix:
+                _place(tree, key[len(prefix) :], series.peek())
+        return tree
+
+    @contextlib.contextmanager
+    def copying_into(self, result: dict[Any, Any]) -> Iterator[None]:
+        """Values logged after a result was made still reach it."""
+        self._copy = result
+        try:
+            yield
+        finally:
+            self._copy = None
+
+    def end_epoch(self) -> None:
+        kept = self.new_episodes[-EPISODE_WINDOW:]
+        self.recent_episodes.extend(episode._replace(media={}) for episode in kept)
+        self.new_episodes = []
+        self.num_faulty_episodes = 0
+        for series in self.series.values():
+            if not (series.is_running or series.window):
+                series.values.clear()
+
+    def drain(self) -> tuple[Any, ...]:
+        """What has happened since the last call, for another store's `absorb`."""
+        report = (self._journal, self.new_episodes, self.num_faulty_episodes)
+        self._journal = []
+        self.end_epoch()
+        return report
+
+    def absorb(self, report: tuple[Any, ...]) -> None:
+        journal, episodes, num_faulty = report
+        for entry in journal:
+            self.push(*entry)
+        self.new_episodes += episodes
+        self.num_faulty_episodes += num_faulty
+
+    def get_state(self) -> dict[str, Any]:
+        series = [
+            [list(key), s.kind, s.window, s.ema_coeff, list(s.values)]
+            for key, s in self.series.items()
+            if not s.kind.startswith("item")
+        ]
+        return {"series": series, "episodes": [list(e)[:-1] for e in self.latest_episodes()]}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.series = {}
+        for key, kind, window, ema_coeff, values in state["series"]:
+            self.series[tuple(key)] = _Series(kind, window, ema_coeff)
+            self.series[tuple(key)].values.extend(values)
+        self.new_episodes = []
+        self.recent_episodes.clear()
+        self.recent_episodes.extend(EpisodeSummary(*fields) for fields in state["episodes"])
+
+
+def _as_key(key: Any) -> Key:
+    return (
+        tuple(p for item in key for p in _as_key(item)) if isinstance(key, tuple | list) else (key,)
+    )
+
+
+_NO_DEFAULT = object()
+
+
+class MetricsLogger:
+    """Logs values from hooks. A tuple key nests.
+
+    >>> logger = MetricsLogger()
+    >>> for speed in (1, 2, 6):
+    ...     logger.log_value(("car", "speed"), speed, reduce="mean", window=2)
+    >>> logger.peek("car")
+    {'speed': 4.0}
+    """
+
+    def __init__(self, store: MetricsStore | None = None, prefix: Key = ()) -> None:
+        self.store = store or MetricsStore()
+        self._prefix = prefix
+
+    def log_value(
+        self,
+        key: Any,
+        value: Any,
+        *,
+        reduce: str | None = None,
+        window: int | None = None,
+        ema_coeff: float | None = None,
+        clear_on_reduce: bool | None = None,
+    ) -> None:
+        """The first call for a key fixes its options.
+
+        Args:
+            reduce: "mean", "min", "max", "sum" or "item_series", over this epoch's values or the
+                last `window`; or "ema", "lifetime_sum" or "item", over the whole run. The default
+                is "mean" with a window, and "ema" without.
+            ema_coeff: the weight of a new value in "ema"; 0.01 by default.
+            clear_on_reduce: RLlib's older spelling; False turns "sum" into "lifetime_sum".
+        """
+        if reduce == "sum" and clear_on_reduce is False:
+            reduce = "lifetime_sum"
+        self.store.push(self._prefix + _as_key(key), value, reduce, window, ema_coeff)
+
+    def log_dict(self, values: Mapping[Any, Any], *, key: Any = (), **options: Any) -> None:
+        for name, value in values.items():
+            if isinstance(value, Mapping):
+                self.log_dict(value, key=(key or (), name), **options)
+            else:
+                self.log_value((key or (), name), value, **options)
+
+    @contextlib.contextmanager
+    def log_time(self, key: Any, **options: Any) -> Iterator[None]:
+        """Logs the seconds that a `with` block takes."""
+        start = time.perf_counter()
+        yield
+        self.log_value(key, time.perf_counter() - start, **options)
+
+    def peek(self, key: Any = (), *, default: Any = _NO_DEFAULT) -> Any:
+        """The current value of a key, a branch of keys, or a custom metric such as "x_mean"."""
+        path = self._prefix + _as_key(key)
+        if path in self.store.series:
+            return copy.copy(self.store.series[path].peek())
+        if (branch := self.store.nested(path)) or key == ():
+            return branch
+        found = self.store.custom_metrics().get(path[-1], default)
+        if found is _NO_DEFAULT:
+            raise KeyError(f"Nothing has been logged under {key!r}. Pass `default=` to allow that.")
+        return found
+
+    def __contains__(self, key: Any) -> bool:
+        return self.peek(key, default=None) is not None

@@ -1,0 +1,1 @@
+"""Batches, trajectory views, replay and recorded data."""

@@ -1,0 +1,59 @@
+"""Returns and advantages, over any number of trajectories laid end to end."""
+
+import numpy as np
+
+from kerasrl_cb.data.sample_batch import SampleBatch
+
+
+def discounted_sums(terms: np.ndarray, discount: float, ends: np.ndarray) -> np.ndarray:
+    """y[t] = terms[t] + discount * y[t + 1], starting afresh at each row marked in `ends`."""
+    total = 0.0
+    # Python floats outrun NumPy on a serial recurrence, and give a trajectory the same bits
+    # whether it comes alone or among others.
+    sums = [
+        total := term if end else term + discount * total
+        for term, end in zip(terms[::-1].tolist(), ends[::-1].tolist(), strict=True)
+    ]
+    return np.array(sums[::-1], float)
+
+
+def add_advantages(batch: SampleBatch, gamma: float, lambda_: float) -> SampleBatch:
+    """Generalised advantage estimation (Schulman et al., 2016).
+
+        A[t] = r[t] + γ V[t+1] - V[t] + γ λ A[t+1]
+
+    Where a trajectory ends, the trace stops and V[t+1] is `values_bootstrapped`, or zero if the
+    episode terminated. Without `vf_preds`, V is zero.
+    """
+    ends = batch.trajectory_ends()
+    values = batch["vf_preds"].astype(float) if "vf_preds" in batch else np.zeros(len(ends))
+    next_values = np.append(values[1:], 0.0)[: len(ends)]
+    next_values[ends] = batch["values_bootstrapped"][ends] if "values_bootstrapped" in batch else 0
+    next_values[batch["terminateds"].astype(bool, copy=False)] = 0.0
+    errors = batch["rewards"] + gamma * next_values - values
+    advantages = discounted_sums(errors, gamma * lambda_, ends)
+    batch["advantages"] = advantages.astype(np.float32)
+    batch["value_targets"] = (advantages + values).astype(np.float32)
+    return batch
+
+
+def compute_advantages(
+    rollout: SampleBatch,
+    last_r: float,
+    gamma: float = 0.9,
+    lambda_: float = 1.0,
+    use_gae: bool = True,
+) -> SampleBatch:
+    """RLlib's form of `add_advantages`: one trajectory, with the value that follows it."""
+    rollout["values_bootstrapped"] = np.full(rollout.count, last_r, np.float32)
+    if "terminateds" not in rollout and "dones" not in rollout:
+        rollout["terminateds"] = np.zeros(rollout.count, bool)
+    return add_advantages(rollout, gamma, lambda_ if use_gae else 1.0)
+
+
+def standardized(values: np.ndarray) -> np.ndarray:
+    values = values.astype(float)
+    if len(values) > 1:
+        with np.errstate(invalid="ignore"):
+            values = (values - values.mean()) / (values.std() + 1e-8)
+    return values.astype(np.float32)

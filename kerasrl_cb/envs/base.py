@@ -1,0 +1,136 @@
+"""What all batches of environments share."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kerasrl_cb.spaces.layout import FLOAT32_MAX
+
+AGENT_ID = "agent0"
+
+
+class EnvContext(dict[str, Any]):
+    """The `env_config` dict, with attributes that say which copy of the env this is."""
+
+    def __init__(
+        self,
+        env_config: Mapping[str, Any] | None = None,
+        worker_index: int = 0,
+        vector_index: int = 0,
+        num_workers: int = 0,
+        recreated_worker: bool = False,
+    ) -> None:
+        super().__init__(env_config or {})
+        self.worker_index = worker_index
+        self.vector_index = vector_index
+        self.num_workers = num_workers
+        self.recreated_worker = recreated_worker
+
+    def for_copy(self, vector_index: int) -> "EnvContext":
+        return EnvContext(
+            self, self.worker_index, vector_index, self.num_workers, self.recreated_worker
+        )
+
+
+class BaseEnv:
+    """A batch of environments, as callbacks see it in `base_env` and `env`."""
+
+    # Whether some copies can wait while others step.
+    can_pause = True
+
+    def __init__(
+        self, envs: list[Any], name: str, seed: int, make: Callable[[int], Any] | None
+    ) -> None:
+        """`make` makes copy i again. It is None for a user's instance, which we never close."""
+        self.envs = envs
+        self.num_envs = len(envs)
+        self.name = name
+        self.make = make
+        self.steps_taken = 0
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        """Makes the next reset of each copy a seeded one."""
+        self._seed = seed
+        self._unseeded = set(range(self.num_envs))
+
+    def get_sub_environments(self, as_dict: bool = False) -> Any:
+        return dict(enumerate(self.envs)) if as_dict else self.envs
+
+    get_unwrapped = get_sub_environments
+
+    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+        """The observation and action space of each agent that is known in advance."""
+        raise NotImplementedError
+
+    def next_seed(self, index: int) -> int | None:
+        """A copy is seeded at its first reset only, and follows its own stream from there."""
+        if index not in self._unseeded:
+            return None
+        self._unseeded.remove(index)
+        return self._seed + index
+
+    def remake(self, index: int) -> None:
+        assert self.make is not None
+        # A broken env may well fail to close; its first error is the one that counts.
+        with contextlib.suppress(Exception):
+            close_env(self.envs[index])
+        self.envs[index] = self.make(index)
+        self._seed += self.num_envs
+        self._unseeded.add(index)
+
+    def close(self) -> None:
+        if self.make is not None:
+            with contextlib.ExitStack() as stack:
+                for env in self.envs:
+                    stack.callback(close_env, env)
+
+    def checked(self, stack: Callable[[Any], Any], values: Any, sources: Iterable[Any]) -> Any:
+        """`stack(values)`, or an error that says which source gave the bad value."""
+        try:
+            return stack(values)
+        except ValueError as error:
+            for source, value in zip(sources, values, strict=True):
+                try:
+                    stack([value])
+                except ValueError as cause:
+                    raise self.bad_output(cause, source) from None
+            raise self.bad_output(error) from None
+
+    def bad_output(self, cause: Any, source: Any = None) -> ValueError:
+        copy = "" if source is None else f" (copy {source})"
+        return ValueError(
+            f"The env {self.name}{copy} returned bad data at step {self.steps_taken}: {cause}. "
+            "Fix the env, or wrap it so that its values are finite and fit its spaces."
+        )
+
+
+def close_env(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
+
+def reward_array(rewards: Any) -> np.ndarray:
+    try:
+        array = np.array(rewards, float)
+        if array.ndim != 1:
+            array = array.reshape(len(rewards))
+    except (TypeError, ValueError):
+        # Some envs give a one-element array on some steps and a float on others.
+        if not all(np.size(r) == 1 and np.asarray(r).dtype.kind in "biuf" for r in rewards):
+            raise ValueError(f"a reward is not a single number: {rewards!r}") from None
+        array = np.array([np.ravel(reward)[0] for reward in rewards], float)
+    if not array.dot(array) < FLOAT32_MAX**2:
+        raise ValueError(f"the reward is {'NaN' if np.isnan(array).any() else 'infinite'}")
+    return array
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an `info` value that survives the env rewriting it in place."""
+    if isinstance(value, dict):
+        return {key: snapshot(item) for key, item in value.items()} if value else {}
+    if type(value) in (list, tuple):
+        return type(value)(map(snapshot, value))
+    return value.copy() if isinstance(value, np.ndarray | set) else value

@@ -1,0 +1,130 @@
+"""From whatever a user passes as `env` to a batch of environments."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from kerasrl_cb.envs.base import BaseEnv, EnvContext, close_env
+from kerasrl_cb.envs.multi_agent import OneAgentEnvs, multi_agent_kind
+from kerasrl_cb.envs.single_agent import SingleAgentEnvs
+from kerasrl_cb.envs.vector import VectorEnvs
+from kerasrl_cb.utils.arguments import required_parameters
+
+
+def is_instance(env: Any) -> bool:
+    return not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
+
+
+def _make_from_id(env_id: str, context: EnvContext) -> Any:
+    try:
+        # Our own checks cover every step, and name the step.
+        return gym.make(env_id, **{"disable_env_checker": True, **context})
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
+        raise ValueError(
+            f"Gymnasium has no env {env_id!r}: {error} Check the id, or import the package "
+            "that registers it before you pass it."
+        ) from error
+
+
+def _call_factory(factory: Callable[..., Any], context: EnvContext) -> Any:
+    parameters = inspect.signature(factory).parameters
+    first = next(iter(parameters.values()), None)
+    if first and first.name in required_parameters(factory) and first.kind != first.KEYWORD_ONLY:
+        env = factory(context)
+    elif named := [name for name in ("config", "env_config") if name in parameters]:
+        env = factory(**{named[0]: context})
+    else:
+        env = factory(**context)
+    if not is_instance(env):
+        raise TypeError(f"{factory!r} must return an env with `reset` and `step`, not {env!r}.")
+    return env
+
+
+def _name_of(env: Any) -> str:
+    spec_id = getattr(getattr(env, "spec", None), "id", None)
+    return spec_id or type(getattr(env, "unwrapped", env)).__name__
+
+
+def _maker(env: Any, context: EnvContext) -> Callable[[int], Any] | None:
+    if isinstance(env, str):
+        return lambda index: _make_from_id(env, context.for_copy(index))
+    if is_instance(env):
+        if context:
+            raise ValueError(
+                "`env_config` cannot change an env that is already made. Pass its id, its class "
+                "or a function that makes it."
+            )
+        return None
+    if callable(env):
+        return lambda index: _call_factory(env, context.for_copy(index))
+    raise TypeError(
+        "`env` must be a Gymnasium id, an env, or a class or function that makes one. "
+        f"Received: {env!r:.200}"
+    )
+
+
+def open_envs(
+    env: Any,
+    num_envs: int | None,
+    default_num_envs: int,
+    context: EnvContext,
+    seed: int,
+    *,
+    maps_agents: bool,
+) -> BaseEnv:
+    """`maps_agents` says that even a lone agent must be mapped to one of several policies."""
+    make = _maker(env, context)
+    envs = [make(0) if make else env]
+    with contextlib.ExitStack() as on_error:
+        if make:
+            on_error.callback(lambda: [close_env(each) for each in envs])
+        is_vector = isinstance(envs[0], VectorEnv)
+        while make and not is_vector and len(envs) < (num_envs or default_num_envs):
+            another = make(len(envs))
+            if another is envs[0]:
+                make = None
+            else:
+                envs.append(another)
+        available = envs[0].num_envs if is_vector else len(envs)
+        if num_envs not in (None, available):
+            raise ValueError(
+                f"num_envs={num_envs}, but this env has {available} and cannot be copied. Leave "
+                "`num_envs` out, or pass an id or a function that makes a new env at each call."
+            )
+        if is_vector and maps_agents:
+            raise ValueError(
+                "A `VectorEnv` cannot map its agent to several policies. Pass an id or a "
+                "function that makes one env."
+            )
+        if is_vector:
+            opened: BaseEnv = VectorEnvs(envs[0], _name_of(envs[0]), seed, make)
+        else:
+            kind = multi_agent_kind(envs[0]) or (OneAgentEnvs if maps_agents else SingleAgentEnvs)
+            opened = kind(envs, _name_of(envs[0]), seed, make)
+        on_error.pop_all()
+    return opened
+
+
+def independent_copy(env: Any) -> Any:
+    """Something to validate on that leaves the training episodes alone."""
+    if not is_instance(env):
+        return env
+    try:
+        # A copy of a vector env with processes or threads would share them with the original.
+        if isinstance(env, VectorEnv) and not isinstance(env.unwrapped, SyncVectorEnv):
+            if env.spec is None or env is not env.unwrapped or hasattr(env, "processes"):
+                raise TypeError("it may hold processes or threads")
+            duplicate = gym.make_vec(env.spec)
+        else:
+            duplicate = copy.deepcopy(env)
+    except Exception as error:
+        raise ValueError(
+            f"Validation needs an env of its own, and {_name_of(env)} cannot be copied ({error}). "
+            "Pass `validation_env=`, or pass an id or a function as `env`."
+        ) from error
+    return lambda: duplicate

@@ -1,0 +1,118 @@
+"""Single-agent environments, stepped together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerasrl_cb.envs.base import AGENT_ID, BaseEnv, reward_array
+from kerasrl_cb.spaces.layout import MASK_KEY, Layout
+from kerasrl_cb.spaces.masks import stack_masks
+from kerasrl_cb.utils.trees import Tree
+
+
+class Starts(NamedTuple):
+    """The first observations of the copies at `indices`."""
+
+    indices: np.ndarray
+    observations: Tree
+    masks: np.ndarray | None
+    infos: Sequence[dict[str, Any]]
+
+
+class Steps(NamedTuple):
+    """One real step of the copies at `indices`, or of all if that is None."""
+
+    indices: np.ndarray | None
+    observations: Tree
+    masks: np.ndarray | None
+    infos: Sequence[dict[str, Any]]
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class SingleAgentEnvs(BaseEnv):
+    """Separate Gymnasium envs, which we step and reset ourselves.
+
+    An exception from a copy lands in `faults`, and that copy is left out of the result.
+    """
+
+    def __init__(
+        self, envs: list[Any], name: str, seed: int, make: Callable[[int], Any] | None
+    ) -> None:
+        super().__init__(envs, name, seed, make)
+        observation_space, action_space = self.agent_spaces()[AGENT_ID]
+        self.observations = Layout(observation_space, "observation")
+        self.actions = Layout(action_space, "action")
+        self.faults: dict[int, Exception] = {}
+        self._has_masks = False
+
+    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+        names = ("observation_space", "action_space")
+        observation_space, action_space = (getattr(self.envs[0], name, None) for name in names)
+        return {AGENT_ID: (observation_space, action_space)}
+
+    def start(self, indices: list[int]) -> Starts | None:
+        """Begins an episode in as many of these copies as can begin one now."""
+        started, results = [], []
+        for index in indices:
+            try:
+                result = self.envs[index].reset(seed=self.next_seed(index))
+            except Exception as error:
+                self.faults[index] = error
+                continue
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise self.bad_output("`reset` must return (observation, info), as in Gymnasium")
+            started.append(index)
+            results.append(result)
+        if not started:
+            return None
+        observations, infos = zip(*results, strict=True)
+        stacked = self.checked(self.observations.stack, observations, started)
+        return Starts(np.array(started), stacked, self._masks(infos, started), infos)
+
+    def step(self, actions: Tree, running: np.ndarray | None) -> Steps | None:
+        """Steps the `running` copies, or all. `actions` has a row for every copy."""
+        self.steps_taken += 1
+        envs, per_env = self.envs, self.actions.unstack(actions)
+        indices: Any = range(self.num_envs) if running is None else running.tolist()
+        results = []
+        for index in indices:
+            try:
+                results.append(envs[index].step(per_env[index]))
+            except Exception as error:
+                self.faults[index] = error
+        if self.faults:
+            indices = [index for index in indices if index not in self.faults]
+            running = np.array(indices)
+        if not results:
+            return None
+        try:
+            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        except (TypeError, ValueError):
+            raise self.bad_output(
+                "`step` must return five values (observation, reward, terminated, truncated, "
+                "info); old Gym's four values do not tell a time limit from a real end"
+            ) from None
+        return Steps(
+            running,
+            self.checked(self.observations.stack, observations, indices),
+            self._masks(infos, indices),
+            infos,
+            self.checked(reward_array, rewards, indices),
+            _flags(terminated),
+            _flags(truncated),
+        )
+
+    def _masks(self, infos: Sequence[dict[str, Any]], indices: Sequence[int]) -> np.ndarray | None:
+        if not self._has_masks:
+            if not any(infos) or not any(MASK_KEY in info for info in infos if info):
+                return None
+            self._has_masks = True
+        masks = [info.get(MASK_KEY) for info in infos]
+        return self.checked(lambda rows: stack_masks(rows, self.actions), masks, indices)
+
+
+def _flags(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(map(bool, values), bool, len(values))

@@ -1,0 +1,183 @@
+"""A Gymnasium `VectorEnv`, in any autoreset mode, as a source of real steps only."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from kerasrl_cb.envs.base import AGENT_ID, reward_array, snapshot
+from kerasrl_cb.envs.single_agent import SingleAgentEnvs, Starts, Steps
+from kerasrl_cb.spaces.layout import MASK_KEY
+from kerasrl_cb.spaces.masks import flat_mask, stack_masks
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
+
+
+def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
+    return {
+        key: _info_of(values, index) if isinstance(values, dict) else values[index]
+        for key, values in infos.items()
+        if not (str(key).startswith("_") and key[1:] in infos)
+        and key not in ("final_obs", "final_info")
+        and (f"_{key}" not in infos or infos[f"_{key}"][index])
+    }
+
+
+class _SplitInfos(Sequence[dict[str, Any]]):
+    """A vector env's dict of arrays as one dict per copy, made only when looked at."""
+
+    def __init__(self, infos: dict[str, Any], indices: Any, ended: np.ndarray | None = None):
+        self._infos, self._indices, self._ended = infos, indices, ended
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, position: Any) -> Any:
+        index = self._indices[position]
+        if self._ended is not None and self._ended[index]:
+            return _info_of(self._infos.get("final_info", self._infos), index)
+        return _info_of(self._infos, index)
+
+
+class VectorEnvs(SingleAgentEnvs):
+    """A call that only resets a copy is not reported as a step of that copy."""
+
+    can_pause = False
+
+    def __init__(
+        self, env: VectorEnv, name: str, seed: int, make: Callable[[int], Any] | None
+    ) -> None:
+        self._attach(env)
+        super().__init__(self._sub_environments(), name, seed, make)
+        self.num_envs = env.num_envs
+
+    def _attach(self, env: VectorEnv) -> None:
+        self.vector_env = env
+        # Vector envs of one env class can share a `metadata` dict, so the attribute goes first.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._latest: tuple[Tree, dict[str, Any]] | None = None
+        self._fresh = np.zeros(env.num_envs, bool)
+        self._resetting = np.zeros(env.num_envs, bool)
+
+    def reseed(self, seed: int) -> None:
+        super().reseed(seed)
+        self._attach(self.vector_env)
+
+    def _sub_environments(self) -> list[Any]:
+        return list(getattr(self.vector_env.unwrapped, "envs", []))
+
+    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+        env = self.vector_env
+        return {AGENT_ID: (env.single_observation_space, env.single_action_space)}
+
+    def start(self, indices: list[int]) -> Starts | None:
+        if self._latest is None:
+            self._reset(np.ones(self.num_envs, bool), seed=self._seed)
+        elif self._mode is AutoresetMode.DISABLED and self._resetting.any():
+            self._reset(self._resetting, options={"reset_mask": self._resetting.copy()})
+        ready = np.array(indices)[self._fresh[indices]]
+        if self.faults or not len(ready):
+            return None
+        assert self._latest is not None
+        observations, infos = self._latest
+        self._fresh[ready] = False
+        masks = self._vector_masks(infos)
+        return Starts(
+            ready,
+            tree_rows(observations, ready),
+            None if masks is None else masks[ready],
+            _SplitInfos(infos, ready),
+        )
+
+    def _reset(self, which: np.ndarray, **options: Any) -> None:
+        try:
+            observations, infos = self.vector_env.reset(**options)
+        except Exception as error:
+            self.faults = dict.fromkeys(range(self.num_envs), error)
+            return
+        with self._naming_the_env():
+            self._latest = self.observations.batch(observations), infos
+        self._fresh = which
+        self._resetting = np.zeros(self.num_envs, bool)
+
+    def step(self, actions: Tree, running: np.ndarray | None) -> Steps | None:
+        self.steps_taken += 1
+        try:
+            result = self.vector_env.step(tree_map(np.copy, actions))
+        except Exception as error:
+            self.faults = dict.fromkeys(range(self.num_envs), error)
+            return None
+        with self._naming_the_env():
+            observations, rewards = self.observations.batch(result[0]), reward_array(result[1])
+        terminated, truncated = np.array(result[2], bool), np.array(result[3], bool)
+        infos, ended = result[4], terminated | truncated
+        masks = self._vector_masks(infos)
+        self._latest = observations, infos
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        if same_step:
+            self._fresh = ended.copy()
+            if ended.any():
+                observations, masks = self._with_final(observations, masks, infos, ended)
+        else:
+            self._fresh, self._resetting = self._resetting, ended
+        columns = (rewards, terminated, truncated)
+        if running is not None:
+            if not len(running):
+                return None
+            observations, columns = tree_rows((observations, columns), running)
+            masks = None if masks is None else masks[running]
+        indices = range(self.num_envs) if running is None else running
+        split = _SplitInfos(infos, indices, ended if same_step else None)
+        return Steps(running, observations, masks, split, *columns)
+
+    def _with_final(
+        self, observations: Tree, masks: np.ndarray | None, infos: dict[str, Any], ended: np.ndarray
+    ) -> tuple[Tree, np.ndarray | None]:
+        """Puts the true last observations in place of those that the reset gave."""
+        indices = np.flatnonzero(ended)
+        with self._naming_the_env():
+            if "final_obs" not in infos:
+                raise ValueError("it resets in the same step, but its info has no `final_obs`")
+            final = self.observations.stack([tree_rows(infos["final_obs"], i) for i in indices])
+            observations = snapshot(observations)
+            for target, source in zip(tree_leaves(observations), tree_leaves(final), strict=True):
+                target[indices] = source
+            if masks is not None:
+                last = [info.get(MASK_KEY) for info in _SplitInfos(infos, indices, ended)]
+                masks[indices] = stack_masks(last, self.actions)
+        return observations, masks
+
+    def _vector_masks(self, infos: dict[str, Any]) -> np.ndarray | None:
+        self._has_masks = self._has_masks or MASK_KEY in infos
+        if not self._has_masks:
+            return None
+        masks = infos.get(MASK_KEY)
+        with self._naming_the_env():
+            if isinstance(masks, np.ndarray) and masks.dtype != object:
+                given = infos.get(f"_{MASK_KEY}", np.ones(self.num_envs, bool))
+                return flat_mask(masks, self.actions) | ~given[:, None]
+            split = _SplitInfos(infos, range(self.num_envs))
+            return stack_masks([info.get(MASK_KEY) for info in split], self.actions)
+
+    @contextlib.contextmanager
+    def _naming_the_env(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self.bad_output(error) from None
+
+    def remake(self, index: int) -> None:
+        # All copies fail together, so the first stands for the whole.
+        if index == 0:
+            assert self.make is not None
+            with contextlib.suppress(Exception):
+                self.vector_env.close()
+            self._attach(self.make(0))
+            self.envs = self._sub_environments()
+            self._seed += self.num_envs
+
+    def close(self) -> None:
+        if self.make is not None:
+            self.vector_env.close()

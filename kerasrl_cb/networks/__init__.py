@@ -1,0 +1,1 @@
+"""Input layers, normalisers, default networks and action distributions."""

@@ -1,0 +1,237 @@
+"""Action distributions.
+
+Randomness comes in as a matrix of uniform `noise`, so that every runtime draws the same action.
+Continuous actions live in [-1, 1], which `env_actions` stretches to the space's bounds.
+"""
+
+import math
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from kerasrl_cb.networks.inputs import flatten_rows, one_hot
+from kerasrl_cb.spaces.layout import FLOAT32_MAX, Layout, Leaf
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
+
+# Finite, so that a masked option's 0 × log 0 is 0 and not NaN.
+MASKED_LOGIT = -1e30
+LOG_STD_RANGE = (-20.0, 10.0)
+_LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+
+
+class Distribution(Protocol):
+    """What `Policy.action_distribution` returns."""
+
+    noise_size: int
+    parameters: tf.Tensor
+
+    def sample(self, noise: tf.Tensor) -> Tree: ...
+    def mode(self) -> Tree: ...
+    def log_prob(self, actions: Tree) -> tf.Tensor: ...
+
+
+def _log(values: tf.Tensor) -> tf.Tensor:
+    return tf.math.log(tf.maximum(values, 1e-30))
+
+
+def _split(matrix: tf.Tensor, widths: list[int]) -> list[tf.Tensor]:
+    return [matrix] if len(widths) == 1 else tf.split(matrix, widths, axis=1)
+
+
+def _join(matrices: list[tf.Tensor]) -> tf.Tensor:
+    return matrices[0] if len(matrices) == 1 else tf.concat(matrices, axis=1)
+
+
+def standard_normal(noise: tf.Tensor) -> tf.Tensor:
+    """Two uniform columns for each normal one (Box and Muller, 1958)."""
+    radius, angle = tf.split(noise, 2, axis=1)
+    return tf.sqrt(-2.0 * _log(1.0 - radius)) * tf.cos(math.tau * angle)
+
+
+def masked(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    return logits if mask is None else tf.where(mask, logits, MASKED_LOGIT)
+
+
+class Categorical:
+    def __init__(self, logits: tf.Tensor) -> None:
+        self.parameters = logits
+        self.noise_size = int(logits.shape[1])
+        self.log_probs = tf.nn.log_softmax(logits)
+        self.probs = tf.exp(self.log_probs)
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        return tf.argmax(self.parameters - _log(-_log(noise)), axis=1, output_type=tf.int32)
+
+    def mode(self) -> tf.Tensor:
+        return tf.argmax(self.parameters, axis=1, output_type=tf.int32)
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        chosen = one_hot(tf.reshape(tf.cast(actions, tf.int32), [-1]), self.noise_size)
+        return tf.reduce_sum(self.log_probs * chosen, axis=1)
+
+    def entropy(self) -> tf.Tensor:
+        return -tf.reduce_sum(self.probs * self.log_probs, axis=1)
+
+    def kl(self, other: "Categorical") -> tf.Tensor:
+        return tf.reduce_sum(self.probs * (self.log_probs - other.log_probs), axis=1)
+
+
+class Bernoulli:
+    def __init__(self, logits: tf.Tensor) -> None:
+        self.parameters = logits
+        self.noise_size = int(logits.shape[1])
+        self.log_on, self.log_off = -softplus(-logits), -softplus(logits)
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        return tf.cast(noise < tf.sigmoid(self.parameters), tf.float32)
+
+    def mode(self) -> tf.Tensor:
+        return tf.cast(self.parameters > 0.0, tf.float32)
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        on = tf.cast(actions, tf.float32)
+        return tf.reduce_sum(on * self.log_on + (1.0 - on) * self.log_off, axis=1)
+
+    def entropy(self) -> tf.Tensor:
+        return -self.log_prob(tf.sigmoid(self.parameters))
+
+    def kl(self, other: "Bernoulli") -> tf.Tensor:
+        return -self.entropy() - other.log_prob(tf.sigmoid(self.parameters))
+
+
+def softplus(values: tf.Tensor) -> tf.Tensor:
+    """Stable for any value, and made of operators that LiteRT has."""
+    return 0.5 * (values + tf.abs(values)) + tf.math.log(1.0 + tf.exp(-tf.abs(values)))
+
+
+class Gaussian:
+    """Independent normals; `parameters` is the means, then the logs of the deviations."""
+
+    def __init__(self, parameters: tf.Tensor) -> None:
+        self.parameters = parameters
+        self.noise_size = int(parameters.shape[1])
+        self.mean, log_std = tf.split(parameters, 2, axis=1)
+        self.log_std = tf.clip_by_value(log_std, *LOG_STD_RANGE)
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        return self.mean + tf.exp(self.log_std) * standard_normal(noise)
+
+    def mode(self) -> tf.Tensor:
+        return self.mean
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        scaled = (tf.cast(actions, tf.float32) - self.mean) * tf.exp(-self.log_std)
+        return -tf.reduce_sum(0.5 * scaled * scaled + self.log_std + _LOG_SQRT_TAU, axis=1)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(self.log_std + _LOG_SQRT_TAU + 0.5, axis=1)
+
+    def kl(self, other: "Gaussian") -> tf.Tensor:
+        gap = (self.mean - other.mean) * tf.exp(-other.log_std)
+        log_ratio = self.log_std - other.log_std
+        return tf.reduce_sum(0.5 * (tf.exp(2.0 * log_ratio) + gap * gap - 1.0) - log_ratio, axis=1)
+
+
+def _parts_of(leaf: Leaf) -> list[tuple[Any, int, int]]:
+    """A leaf's independent parts: their class, parameters and action columns."""
+    if leaf.is_categorical:
+        return [(Categorical, size, 1) for size in leaf.choices]
+    return [
+        (Gaussian, 2 * leaf.size, leaf.size) if leaf.is_box else (Bernoulli, leaf.size, leaf.size)
+    ]
+
+
+def actions_from_columns(layout: Layout, columns: list[tf.Tensor]) -> Tree:
+    """One matrix per leaf as a batch of actions."""
+    shaped = (tf.reshape(c, [-1, *f.shape]) for f, c in zip(layout.leaves, columns, strict=True))
+    return tree_like(layout.tree, shaped)
+
+
+class ActionDistribution:
+    """Independent categorical, Bernoulli and normal parts, in the shape of any action space."""
+
+    def __init__(self, layout: Layout, parameters: tf.Tensor, mask: tf.Tensor | None = None):
+        self.layout = layout
+        kinds = [part for leaf in layout.leaves for part in _parts_of(leaf)]
+        masks = iter(() if mask is None else _split(mask, layout.choices))
+        pieces = _split(parameters, [width for _, width, _ in kinds])
+        self.parts = [
+            kind(masked(piece, next(masks, None)) if kind is Categorical else piece)
+            for (kind, _, _), piece in zip(kinds, pieces, strict=True)
+        ]
+        self.parameters = parameters if mask is None else _join([p.parameters for p in self.parts])
+        self.noise_size = int(parameters.shape[1])
+
+    @staticmethod
+    def parameter_size(layout: Layout) -> int:
+        return sum(width for leaf in layout.leaves for _, width, _ in _parts_of(leaf))
+
+    def _assemble(self, values: list[tf.Tensor]) -> Tree:
+        remaining = iter(values)
+        per_leaf = [[next(remaining) for _ in _parts_of(leaf)] for leaf in self.layout.leaves]
+        columns = [own[0] if len(own) == 1 else tf.stack(own, axis=1) for own in per_leaf]
+        return actions_from_columns(self.layout, columns)
+
+    def sample(self, noise: tf.Tensor) -> Tree:
+        noises = _split(noise, [part.noise_size for part in self.parts])
+        return self._assemble([p.sample(n) for p, n in zip(self.parts, noises, strict=True)])
+
+    def mode(self) -> Tree:
+        return self._assemble([part.mode() for part in self.parts])
+
+    def log_prob(self, actions: Tree) -> tf.Tensor:
+        columns = [
+            column
+            for leaf, values in zip(self.layout.leaves, tree_leaves(actions), strict=True)
+            for column in _split(flatten_rows(values), [part[2] for part in _parts_of(leaf)])
+        ]
+        return _total([p.log_prob(c) for p, c in zip(self.parts, columns, strict=True)])
+
+    def entropy(self) -> tf.Tensor:
+        return _total([part.entropy() for part in self.parts])
+
+    def kl(self, other: "ActionDistribution") -> tf.Tensor:
+        """KL(self ‖ other) for each row."""
+        return _total([p.kl(q) for p, q in zip(self.parts, other.parts, strict=True)])
+
+
+def _total(terms: list[tf.Tensor]) -> tf.Tensor:
+    return sum(terms[1:], terms[0])
+
+
+def with_log_stds(layout: Layout, outputs: tf.Tensor, log_std: tf.Tensor) -> tf.Tensor:
+    """Completes a head's logits and means with deviations that do not depend on the state."""
+    widths = [sum(leaf.choices) if leaf.is_categorical else leaf.size for leaf in layout.leaves]
+    boxes = [leaf.size for leaf in layout.leaves if leaf.is_box]
+    log_stds = iter(_split(log_std[None], boxes))
+    pieces = []
+    for leaf, piece in zip(layout.leaves, _split(outputs, widths), strict=True):
+        pieces += [piece, next(log_stds) + tf.zeros_like(piece)] if leaf.is_box else [piece]
+    return _join(pieces)
+
+
+def _float32_inside(bound: np.ndarray, inward: float) -> np.ndarray:
+    """Rounds towards the inside, so that a float64 Box contains the float32 action."""
+    exact = np.clip(bound.astype(float), -FLOAT32_MAX, FLOAT32_MAX)
+    rounded = exact.astype(np.float32)
+    outside = (rounded - exact) * inward < 0
+    return np.where(outside, np.nextafter(rounded, np.float32(inward * np.inf)), rounded)
+
+
+def env_actions(layout: Layout, actions: Tree) -> Tree:
+    """Sampled actions as the env takes them, still as float32 or int32."""
+
+    def convert(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
+        if leaf.is_categorical:
+            return values + leaf.low.astype(np.int32) if leaf.low.any() else values
+        if not leaf.is_box:
+            return values
+        center, radius = (np.float32(part) for part in leaf.center_and_radius)
+        values = center + radius * values
+        if leaf.dtype.kind != "f":
+            values = tf.round(values)
+        values = tf.maximum(values, _float32_inside(leaf.low, 1.0))
+        return tf.minimum(values, _float32_inside(leaf.high, -1.0))
+
+    return tree_map(convert, layout.tree, actions)

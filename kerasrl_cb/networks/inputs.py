@@ -1,0 +1,190 @@
+"""From raw columns to what a network receives."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasrl_cb.data.views import ViewRequirement
+from kerasrl_cb.networks.normalizers import RunningMoments
+from kerasrl_cb.spaces.layout import MASK_KEY, Layout, Leaf
+from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map
+
+# Normalised observations are clipped here, so that one outlier cannot saturate a network.
+OBSERVATION_CLIP = 10.0
+
+
+def flatten_rows(tensor: tf.Tensor) -> tf.Tensor:
+    if len(tensor.shape) == 2:
+        return tensor
+    return tf.reshape(tensor, [-1, int(np.prod(tensor.shape[1:]))])
+
+
+def join_features(tensors: list[tf.Tensor]) -> tf.Tensor:
+    flat = [flatten_rows(tf.cast(tensor, tf.float32)) for tensor in tensors]
+    return flat[0] if len(flat) == 1 else tf.concat(flat, axis=1)
+
+
+def one_hot(indices: tf.Tensor, depth: int) -> tf.Tensor:
+    return tf.cast(tf.equal(indices[..., None], np.arange(depth, dtype=np.int32)), tf.float32)
+
+
+def _one_hot_leaf(leaf: Leaf, indices: tf.Tensor) -> tf.Tensor:
+    if not leaf.shape:
+        return one_hot(indices, leaf.choices[0])
+    leading = indices.shape[1 : len(indices.shape) - len(leaf.shape)]
+    flat = tf.reshape(indices, [-1, *leading, leaf.size])
+    return tf.concat([one_hot(flat[..., i], size) for i, size in enumerate(leaf.choices)], -1)
+
+
+def encode_actions(layout: Layout, actions: Tree) -> Tree:
+    """Sampled actions as float32, with discrete ones one-hot."""
+
+    def encode(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
+        values = tf.cast(values, tf.int32 if leaf.is_categorical else tf.float32)
+        return _one_hot_leaf(leaf, values) if leaf.is_categorical else values
+
+    return tree_map(encode, layout.tree, actions)
+
+
+class InputEncoder(keras.Layer):
+    """Makes observations and views float32: normalised, one-hot, or scaled and channels last."""
+
+    def __init__(
+        self,
+        observations: Layout,
+        actions: Layout,
+        views: Mapping[str, ViewRequirement],
+        normalize: bool,
+    ) -> None:
+        super().__init__(name="inputs", dtype="float32")
+        self.observations, self.actions = observations, actions
+        self.views = {name: view for name, view in views.items() if view.feeds_network}
+        observed = [leaf for leaf in observations.leaves if leaf.path[:1] != (MASK_KEY,)]
+        self.normalizers = {
+            leaf.name: RunningMoments(leaf.shape, name=f"moments_{index}")
+            for index, leaf in enumerate(observed)
+            if normalize and leaf.is_box and not leaf.is_image
+        }
+        self.built = True
+
+    def _observed_tree(self) -> Tree:
+        tree = self.observations.tree
+        return (
+            {k: v for k, v in tree.items() if k != MASK_KEY} if self.observations.has_mask else tree
+        )
+
+    def _map_inputs(self, convert: Any) -> Tree:
+        if not self.views:
+            return convert("obs", "obs")
+        sources = {"obs": "obs", **{name: view.data_col for name, view in self.views.items()}}
+        return {name: convert(name, source) for name, source in sources.items()}
+
+    def encode(self, columns: Mapping[str, Any]) -> Tree:
+        def convert(name: str, source: str) -> Tree:
+            if name not in columns:
+                raise ValueError(f"The network needs the column `{name}`. Given: {list(columns)}")
+            if source == "obs":
+                return tree_map(self._encode_leaf, self._observed_tree(), columns[name])
+            if source == "actions":
+                return encode_actions(self.actions, columns[name])
+            return tf.cast(columns[name], tf.float32)
+
+        return self._map_inputs(convert)
+
+    def _encode_leaf(self, leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
+        if leaf.is_categorical:
+            return _one_hot_leaf(leaf, tf.cast(values, tf.int32) - leaf.low.astype(np.int32))
+        if leaf.channels_first:
+            rank = len(values.shape)
+            values = tf.transpose(values, [*range(rank - 3), rank - 2, rank - 1, rank - 3])
+        values = tf.cast(values, tf.float32)
+        if leaf.is_image:
+            return values * (1.0 / max(float(leaf.high.max()), 1.0))
+        if leaf.name in self.normalizers:
+            normalized = self.normalizers[leaf.name].normalize(values)
+            return tf.clip_by_value(normalized, -OBSERVATION_CLIP, OBSERVATION_CLIP)
+        return values
+
+    def image_leaves(self) -> list[Leaf | None]:
+        """For each leaf that `encode` gives, its space's leaf if that is an image."""
+
+        def convert(name: str, source: str) -> Tree:
+            tree = {"obs": self._observed_tree(), "actions": self.actions.tree}.get(source)
+            return tree_map(lambda leaf: leaf if source == "obs" and leaf.is_image else None, tree)
+
+        return tree_leaves(self._map_inputs(convert))
+
+    def update(self, observations: Tree, mask: tf.Tensor) -> None:
+        for leaf in self.observations.leaves:
+            if leaf.name in self.normalizers:
+                self.normalizers[leaf.name].update(tree_get(observations, leaf.path), mask)
+
+
+class Inputs(dict[str, Any]):
+    """Columns as tensors: what `action_distribution` and `compute_loss` are given.
+
+    Attributes:
+        training: whether layers such as dropout should act as in training.
+        state_out: the recurrent state after these rows, filled in by the networks.
+    """
+
+    def __init__(self, columns: Mapping[str, Any], encoder: InputEncoder, training: bool) -> None:
+        super().__init__(columns)
+        self.training = training
+        self.state_out: dict[str, tf.Tensor] = {}
+        self.features: dict[int, tf.Tensor] = {}
+        self.layer_losses: dict[int, list[tf.Tensor]] = {}
+        self._encoder = encoder
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"The loss needs the column `{name}`, but the batch has: {', '.join(self)}.")
+
+    def copy(self) -> "Inputs":
+        return Inputs(self, self._encoder, self.training)
+
+    @cached_property
+    def encoded(self) -> Tree:
+        """The observations and views, as an `encoder` receives them."""
+        return self._encoder.encode(self)
+
+    @cached_property
+    def flat(self) -> tf.Tensor:
+        """`encoded` as one matrix."""
+        return join_features(tree_leaves(self.encoded))
+
+    @cached_property
+    def action_mask(self) -> tf.Tensor | None:
+        masks = [self[MASK_KEY]] if MASK_KEY in self else []
+        if self._encoder.observations.has_mask:
+            masks.append(self["obs"][MASK_KEY])
+        flags = [tf.not_equal(join_features(tree_leaves(mask)), 0.0) for mask in masks]
+        return None if not flags else flags[0] if len(flags) == 1 else flags[0] & flags[1]
+
+    @property
+    def usable_action_mask(self) -> tf.Tensor | None:
+        """A last observation's mask may be empty. To value it, everything counts as allowed."""
+        mask = self.action_mask
+        return None if mask is None else mask | ~tf.reduce_any(mask, axis=1, keepdims=True)
+
+    @cached_property
+    def following(self) -> "Inputs":
+        """The inputs of the next step, from `new_obs` and its kin, never in training mode."""
+        columns = {name[4:]: column for name, column in self.items() if name.startswith("new_")}
+        return Inputs({"obs": self["new_obs"], **columns}, self._encoder, training=False)
+
+    @cached_property
+    def _row_weights(self) -> tf.Tensor:
+        return self["mask"] / tf.reduce_sum(self["mask"])
+
+    def mean(self, values: tf.Tensor) -> tf.Tensor:
+        """The mean of one value per row, without the rows that only pad a minibatch."""
+        if "mask" not in self:
+            return tf.reduce_mean(values)
+        return tf.reduce_sum(values * self._row_weights)
+
+    def means(self, **values: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {name: self.mean(value) for name, value in values.items()}

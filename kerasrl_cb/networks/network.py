@@ -1,0 +1,138 @@
+"""A network is a torso, which several may share, and a linear head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasrl_cb.networks.inputs import Inputs, flatten_rows, join_features
+from kerasrl_cb.networks.memory import Memory
+from kerasrl_cb.spaces.layout import MIN_CONVOLVED_SIDE, Leaf
+from kerasrl_cb.utils.trees import tree_leaves
+
+HIDDEN_GAIN = 2**0.5
+
+
+def dense(units: int, activation: Any, gain: float | None) -> keras.layers.Dense:
+    """Orthogonal weights of the given gain, or for None, uniform within ±1/√fan-in."""
+    if gain is None:
+        initializer = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
+    else:
+        initializer = keras.initializers.Orthogonal(gain)
+    return keras.layers.Dense(units, activation, kernel_initializer=initializer)
+
+
+def atari_network() -> keras.Sequential:
+    """The convolutional network of Mnih et al. (2015)."""
+    convolutions = [
+        keras.layers.Conv2D(
+            filters,
+            size,
+            stride,
+            activation="relu",
+            kernel_initializer=keras.initializers.Orthogonal(HIDDEN_GAIN),
+            data_format="channels_last",
+        )
+        for filters, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    ]
+    flatten = keras.layers.Flatten("channels_last")
+    return keras.Sequential([*convolutions, flatten, dense(512, "relu", HIDDEN_GAIN)])
+
+
+def picture_size(leaf: Leaf | None) -> tuple[int, ...] | None:
+    """The height and width of an image that is large enough to convolve."""
+    if leaf is None:
+        return None
+    size = leaf.shape[-2:] if leaf.channels_first or len(leaf.shape) == 2 else leaf.shape[-3:-1]
+    return size if min(size) >= MIN_CONVOLVED_SIDE else None
+
+
+def _stacks_as_channels(leaf: Leaf, images: tf.Tensor) -> tf.Tensor:
+    if len(leaf.shape) == 2:
+        images = images[..., None]
+    *stacks, height, width, channels = images.shape[1:]
+    if not stacks:
+        return images
+    depth = int(tf.TensorShape(stacks).num_elements())
+    images = tf.transpose(tf.reshape(images, [-1, depth, height, width, channels]), [0, 2, 3, 1, 4])
+    return tf.reshape(images, [-1, height, width, depth * channels])
+
+
+def clone_encoder(encoder: keras.Layer) -> keras.Layer:
+    def clone_layer(layer: keras.Layer) -> keras.Layer:
+        # Sharing a layer without state also spares a Lambda from being deserialised.
+        return type(layer).from_config(layer.get_config()) if layer.variables else layer
+
+    try:
+        if isinstance(encoder, keras.Sequential | keras.Function):
+            return keras.models.clone_model(encoder, clone_function=clone_layer, recursive=True)
+        return clone_layer(encoder)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The `encoder` cannot be cloned for a critic or a target network: {error}\n"
+            "Give its custom layers a `get_config` that `from_config` accepts."
+        ) from error
+
+
+class Torso(keras.Layer):
+    """Inputs to features: the user's encoder or the default one, hidden layers, then memory."""
+
+    def __init__(
+        self,
+        encoder: keras.Layer | None,
+        image_leaves: Sequence[Leaf | None],
+        hidden: Sequence[keras.Layer],
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.image_leaves = list(image_leaves)
+        self.sizes = [] if encoder else sorted(set(filter(None, map(picture_size, image_leaves))))
+        self.convolutions = [atari_network() for _ in self.sizes]
+        self.hidden = list(hidden)
+        self.memory: Memory | None = None
+        self.built = True
+
+    def _encode(self, inputs: Inputs) -> tf.Tensor:
+        if self.encoder is not None:
+            features = self.encoder(inputs.encoded, training=inputs.training)
+            if inputs.training:
+                inputs.layer_losses[id(self)] = self.encoder.losses
+            return join_features(tree_leaves(features))
+        if not self.convolutions:
+            return inputs.flat
+        leaves = list(zip(self.image_leaves, tree_leaves(inputs.encoded), strict=True))
+        features = [flatten_rows(values) for leaf, values in leaves if not picture_size(leaf)]
+        for size, network in zip(self.sizes, self.convolutions, strict=True):
+            stack = [_stacks_as_channels(f, x) for f, x in leaves if f and picture_size(f) == size]
+            features.append(network(tf.concat(stack, axis=-1)))
+        return join_features(features)
+
+    def run(self, inputs: Inputs, actions: tf.Tensor | None = None) -> tf.Tensor:
+        # Heads that share this torso find its features with the inputs.
+        if id(self) not in inputs.features:
+            features = self._encode(inputs)
+            if actions is None:
+                features = self._after_encoding(features, inputs)
+            inputs.features[id(self)] = features
+        features = inputs.features[id(self)]
+        if actions is None:
+            return features
+        return self._after_encoding(join_features([features, actions]), inputs)
+
+    def _after_encoding(self, features: tf.Tensor, inputs: Inputs) -> tf.Tensor:
+        for layer in self.hidden:
+            features = layer(features)
+        return features if self.memory is None else self.memory.run(features, inputs)
+
+
+class Network(keras.Layer):
+    """`network(inputs)`, or `network(inputs, actions)` for a critic of actions, in float32."""
+
+    def __init__(self, torso: Torso, head: keras.Layer, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.torso, self.head = torso, head
+        self.built = True
+
+    def __call__(self, inputs: Inputs, actions: tf.Tensor | None = None) -> tf.Tensor:
+        return tf.cast(self.head(self.torso.run(inputs, actions)), tf.float32)

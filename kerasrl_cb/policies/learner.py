@@ -1,0 +1,136 @@
+"""The learner: plans a batch's minibatches, and runs them in the program for their shape."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasrl_cb.data.minibatches import plan_minibatches, power_of_two_above
+from kerasrl_cb.policies.programs import Columns, EagerProgram, Program
+from kerasrl_cb.utils.private_api import with_autograph
+from kerasrl_cb.utils.trees import tree_items
+
+# A loss that ignores `mask` gets no padding, so each new batch size would compile again.
+_MAX_EXACT_SIZES = 3
+
+
+def _padded_size(count: int) -> int:
+    """One of 8, 12, 16, 24, 32, 48, ..."""
+    above = max(power_of_two_above(count), 8)
+    return above * 3 // 4 if 8 < count <= above * 3 // 4 else above
+
+
+def _signature(columns: Columns) -> tuple[Any, ...]:
+    return tuple(
+        (name, column.dtype, column.shape[1:])
+        if type(column) is np.ndarray
+        else (name, *((path, x.dtype, x.shape[1:]) for path, x in tree_items(column)))
+        for name, column in columns.items()
+    )
+
+
+class Learner:
+    def __init__(
+        self, policy: Any, step: Callable[[Any], Mapping[str, Any]], shape: tuple[int | None, int]
+    ) -> None:
+        """`shape` is the rows per minibatch, or None for all, and the passes over a batch."""
+        self._policy = policy
+        self._step = (
+            with_autograph(step) if policy.needs_autograph and not policy.run_eagerly else step
+        )
+        self._size, self._passes = shape
+        self._run = policy.config["max_seq_len"] if policy.initial_memory() else 1
+        self._exact_sizes: set[int] = set()
+        self.programs: dict[Any, Program | EagerProgram] = {}
+
+    def _changed_by_a_forward_pass(self) -> list[Any]:
+        """Batch normalisation's statistics, and the like."""
+        policy = self._policy
+        layers = [
+            layer for layer in policy.layers if layer.trainable and layer not in policy.normalizers
+        ]
+        return [weight for layer in layers for weight in layer.non_trainable_weights]
+
+    def _update(self, columns: Columns) -> tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]:
+        policy, guard = self._policy, self._policy.update_guard
+        minibatch = policy.as_inputs(columns, training=True)
+        moving = self._changed_by_a_forward_pass()
+        everything = [*policy.weights, *policy.optimizer.variables]
+        watched = everything if policy.is_customized("train_step") else moving
+        before = {id(variable): tf.identity(variable.value) for variable in watched}
+        skips_before = guard.skips.read_value()
+        guard.applies_safely = False
+        stats = self._step(minibatch)
+        if not isinstance(stats, Mapping):
+            raise TypeError(f"`train_step` must return a dict of stats, not {stats!r:.80}.")
+        skipped = guard.skips.read_value() > skips_before
+        for variable in moving if guard.applies_safely else watched:
+            variable.assign(tf.where(skipped, before[id(variable)], variable.value))
+        policy.after_update(minibatch)
+
+        stats = {name: tf.cast(value, tf.float32) for name, value in stats.items()}
+        if "loss" in stats:
+            stats.setdefault("total_loss", stats.pop("loss"))
+        stats["skipped_updates"] = tf.cast(skipped, tf.float32)
+        per_row = {}
+        if "td_error" in stats and stats["td_error"].shape.rank:
+            per_row["td_error"] = tf.reshape(stats.pop("td_error"), [-1])
+        scalars = [tf.reduce_mean(value) if value.shape.rank else value for value in stats.values()]
+        return list(stats), tf.stack(scalars), per_row
+
+    def _shapes(self, count: int) -> tuple[int | None, int | None, int]:
+        """Rows per update, rows per block, and the most updates per block; 0 for no plan."""
+        policy, run = self._policy, self._run
+        size = None if self._size is None else max(self._size // run, 1) * run
+        if size is None or count <= size:
+            if run > 1 or (policy.loss_ignores_padding and count != size):
+                padded = _padded_size(-(-count // run)) * run
+                size = min(size or padded, padded)
+                return size, size, self._passes
+            if len(self._exact_sizes) < _MAX_EXACT_SIZES:
+                self._exact_sizes.add(count)
+            exact = count if count in self._exact_sizes or count == size else None
+            return exact, exact, self._passes if exact and self._passes > 1 else 0
+        capacity = power_of_two_above(count)
+        return size, capacity, self._passes * -(-capacity // size)
+
+    def learn(self, columns: Columns, count: int) -> dict[str, Any]:
+        """Means over the updates, but the sum of `skipped_updates`, and `td_error` per row."""
+        policy = self._policy
+        size, capacity, max_updates = shapes = self._shapes(count)
+        key = (_signature(columns), shapes)
+        program = self.programs.get(key)
+        if program is None:
+            policy.check_columns(columns)
+            common = (self._update, policy.update_statistics, columns)
+            # An off-policy round is often one small update: too short for even one `tf.data` element.
+            feeds = not policy.off_policy
+            program = self.programs[key] = (
+                EagerProgram(*common, feeds)
+                if policy.run_eagerly
+                else Program(*common, size, capacity, max_updates, policy.jit_choice, feeds)
+            )
+        plan = None
+        if max_updates:
+            assert size is not None
+            generator = None if policy.off_policy else policy.streams["minibatches"]
+            plan = plan_minibatches(count, size, self._passes, generator, self._run)
+        calls = 1 if max_updates else self._passes
+        results = [program.run(columns, count, plan) for _ in range(calls)]
+        names, totals, per_row = results[-1]
+        totals = sum((result[1] for result in results[:-1]), totals)
+        updates = calls if plan is None else len(plan)
+        stats: dict[str, Any] = {
+            n: total / updates for n, total in zip(names, totals.tolist(), strict=True)
+        }
+        stats["skipped_updates"] = float(round(stats["skipped_updates"] * updates))
+        for name, table in per_row.items():
+            stats[name] = table[0] if plan is None else _by_row(table, plan, count)
+        return stats
+
+
+def _by_row(table: np.ndarray, plan: np.ndarray, count: int) -> np.ndarray:
+    values = np.empty(count, np.float32)
+    values[plan[plan >= 0]] = table[: len(plan)][plan >= 0]
+    return values

@@ -1,0 +1,202 @@
+"""How settings are declared and checked, and those that every policy has."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasrl_cb.data.views import ViewRequirement, check_views
+from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
+from kerasrl_cb.utils.arguments import (
+    Check,
+    boolean,
+    count,
+    fraction,
+    non_negative,
+    one_of,
+    optional,
+    positive,
+    positive_count,
+    suggestion,
+)
+
+# Other libraries' names for our settings, for the error message only.
+_KNOWN_AS = {
+    "learning_rate": "lr",
+    "lambda": "lambda_",
+    "gae_lambda": "lambda_",
+    "sgd_minibatch_size": "minibatch_size",
+    "batch_size": "minibatch_size",
+    "num_epochs": "num_sgd_iter",
+    "n_epochs": "num_sgd_iter",
+    "n_steps": "rollout_fragment_length",
+    "train_batch_size": "rollout_fragment_length",
+    "fcnet_hiddens": "hidden_units",
+    "fcnet_activation": "activation",
+    "buffer_size": "replay_capacity",
+    "num_steps_sampled_before_learning_starts": "learning_starts",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A setting's default, its meaning, and a `check(name, value)` that returns the clean value.
+
+    In a class's `settings` dict, a plain value in place of a `Setting` changes an inherited default.
+    """
+
+    default: Any
+    meaning: str = ""
+    check: Check = lambda name, value: value
+
+    def with_default(self, default: Any) -> "Setting":
+        return dataclasses.replace(self, default=default)
+
+
+class Config(Mapping[str, Any]):
+    """A policy's settings. Compiled code has them built in, so they cannot be changed."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._values.get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+def _space(name: str, space: Any) -> Any:
+    return Layout(space, name.removesuffix("_space")).space
+
+
+def _widths(name: str, widths: Any) -> tuple[int, ...]:
+    if not isinstance(widths, list | tuple | np.ndarray | numbers.Number):
+        raise TypeError(f"`{name}` must be a list of layer widths. Received: {widths!r}")
+    return tuple(positive_count(name, width) for width in np.atleast_1d(np.array(widths, object)))
+
+
+def _activation(name: str, activation: Any) -> Any:
+    activation = activation.lower() if isinstance(activation, str) else activation
+    try:
+        keras.activations.get(activation)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'`{name}` must be a Keras activation, such as "relu". Received: {activation!r}'
+        ) from None
+    return activation
+
+
+def _encoder(name: str, encoder: Any) -> keras.Layer:
+    if not isinstance(encoder, keras.Layer):
+        raise TypeError(f"`{name}` must be a Keras model or layer. Received: {encoder!r}")
+    return encoder
+
+
+COMMON_SETTINGS = {
+    "observation_space": Setting(
+        None, "With both spaces, the policy builds at once.", optional(_space)
+    ),
+    "action_space": Setting(None, "By default, both are those of the first env.", optional(_space)),
+    "hidden_units": Setting((64, 64), "Widths of the default network's hidden layers.", _widths),
+    "activation": Setting("tanh", "Activation of those layers.", _activation),
+    "encoder": Setting(
+        None,
+        "A Keras model from observations to features, in place of the default network.",
+        optional(_encoder),
+    ),
+    "gamma": Setting(0.99, "Discount per step.", fraction),
+    "lr": Setting(3e-4, "Learning rate of the default optimizer, Adam.", non_negative),
+    "grad_clip": Setting(
+        None, "Largest global norm of a gradient; None for no limit.", optional(positive)
+    ),
+    "normalize_observations": Setting(
+        False, "Standardise Boxes other than images by running statistics.", boolean
+    ),
+    "normalize_rewards": Setting(
+        False,
+        "Have the critic learn in units of the returns' (off-policy: rewards') running scale.",
+        boolean,
+    ),
+    "rollout_fragment_length": Setting(256, "Steps per env per round.", positive_count),
+    "batch_mode": Setting(
+        "truncate_episodes",
+        '"complete_episodes" plays each round on to the ends of its episodes.',
+        one_of("truncate_episodes", "complete_episodes"),
+    ),
+    "view_requirements": Setting(None, "`ViewRequirement`s by column name.", check_views),
+    "seed": Setting(None, "Seeds the weights, the envs and every draw.", optional(count)),
+}
+
+REPLAY_SETTINGS = {
+    "rollout_fragment_length": 4,
+    "train_batch_size": Setting(64, "Rows per update.", positive_count),
+    "gradient_steps": Setting(
+        None,
+        "Updates per round. None keeps the algorithm's ratio of updates to env steps.",
+        optional(positive_count),
+    ),
+    "learning_starts": Setting(1000, "Env steps before the first update.", count),
+    "replay_capacity": Setting(100_000, "Rows that replay keeps.", positive_count),
+    "n_step": Setting(1, "Steps of reward in a target.", positive_count),
+    "prioritized_replay": Setting(False, "Replay rows with large errors more often.", boolean),
+}
+
+MINIBATCH_SETTINGS = {
+    "minibatch_size": Setting(64, "Rows per update.", positive_count),
+    "num_sgd_iter": Setting(1, "Passes over each round's rows.", positive_count),
+}
+
+
+def declared_settings(cls: type) -> dict[str, Setting]:
+    tables = [COMMON_SETTINGS, REPLAY_SETTINGS if getattr(cls, "off_policy", False) else {}]
+    declared: dict[str, Setting] = {}
+    for table in [*tables, *(vars(base).get("settings", {}) for base in reversed(cls.__mro__))]:
+        for name, entry in table.items():  # type: ignore[attr-defined]
+            if not isinstance(entry, Setting):
+                entry = declared.get(name, Setting(entry)).with_default(entry)
+            declared[name] = entry
+    return declared
+
+
+def checked_config(cls: type, given: Mapping[str, Any]) -> Config:
+    declared = declared_settings(cls)
+    for name in given.keys() - declared.keys():
+        advice = suggestion(_KNOWN_AS[name] if _KNOWN_AS.get(name) in declared else name, declared)
+        raise TypeError(f"{cls.__name__} has no setting `{name}`. {advice}")
+    return Config({n: s.check(n, given.get(n, s.default)) for n, s in declared.items()})
+
+
+def settings_to_json(config: Mapping[str, Any]) -> dict[str, Any]:
+    def convert(name: str, value: Any) -> Any:
+        if name == "view_requirements":
+            return [[key, view.get_config()] for key, view in value.items()]
+        if name in ("observation_space", "action_space") and value is not None:
+            return space_to_json(value)
+        return keras.saving.serialize_keras_object(value)
+
+    return {name: convert(name, value) for name, value in config.items()}
+
+
+def settings_from_json(data: Mapping[str, Any]) -> dict[str, Any]:
+    def convert(name: str, value: Any) -> Any:
+        if name == "view_requirements":
+            return {key: ViewRequirement(**view) for key, view in value}
+        if name in ("observation_space", "action_space") and value is not None:
+            return space_from_json(value)
+        return value if isinstance(value, str) else keras.saving.deserialize_keras_object(value)
+
+    return {name: convert(name, value) for name, value in data.items()}

@@ -1,0 +1,1 @@
+"""Running policies in environments. A policy is known here by protocol only."""

@@ -1,0 +1,260 @@
+"""One policy's pre-allocated arrays of time × slots.
+
+A slot holds one agent at a time. Its `cursor` is the open row: the observation is there, the
+action may be, and the outcome is not. Earlier rows are closed. Wherever a method takes `slots`,
+None means all of them, which is one slice assignment per column while their cursors agree.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
+from kerasrl_cb.data.views import ViewRequirement
+from kerasrl_cb.sampling.protocols import SamplingPolicy
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
+
+Slots = np.ndarray | None
+ID_COLUMNS = ("t", "eps_id", "env_id", "agent_index")
+_ONE_STEP = np.array([1, 0, 0, 0])
+_MASKS = ("action_mask", "new_action_mask")
+
+
+def _flat_rows(column: Tree, index: np.ndarray) -> Tree:
+    if type(column) is np.ndarray:
+        return column.reshape(-1, *column.shape[2:]).take(index, axis=0)
+    return tree_map(lambda leaf: _flat_rows(leaf, index), column)
+
+
+def _zero_where(hidden: np.ndarray, values: Tree) -> Tree:
+    for leaf in tree_leaves(values):
+        leaf[hidden] = 0
+    return values
+
+
+class SlotBuffers:
+    def __init__(self, policy: SamplingPolicy, num_slots: int, num_timesteps: int) -> None:
+        views: Mapping[str, ViewRequirement] = policy.config["view_requirements"]
+        self._acting_views = {n: v for n, v in views.items() if v.used_for_compute_actions}
+        self._training_views = {n: v for n, v in views.items() if v.used_for_training}
+        if policy.off_policy:
+            fed = {name: view for name, view in views.items() if view.feeds_network}
+            self._training_views |= {f"new_{n}": view.one_step_later() for n, view in fed.items()}
+        self._initial_memory = policy.initial_memory()
+        self._memory = [
+            (f"state_in_{i}", f"state_out_{i}") for i in range(len(self._initial_memory))
+        ]
+        self._max_seq_len = policy.config.get("max_seq_len") if self._memory else None
+        self._input_names = ["obs", *(name for name, _ in self._memory)]
+
+        # Rows before `first_row` are history, kept over a cut for the views.
+        self.first_row = max((view.look_back for view in views.values()), default=0)
+        self.cursor = np.full(num_slots, self.first_row)
+        self.live = np.zeros(num_slots, bool)
+        self.columns: dict[str, Tree] = {}
+        self._length = self.first_row + num_timesteps + 1
+        self._shared_cursor: int | None = self.first_row
+        self._ids = np.zeros((self._length, num_slots, len(ID_COLUMNS)), np.int64)
+        self._last_rows: tuple[bytes, Any] = (b"", None)
+
+        observations, flags = policy.observation_layout.zeros(1), np.zeros(1, bool)
+        examples = {
+            "obs": observations,
+            "new_obs": observations,
+            "rewards": np.zeros(1, np.float32),
+        }
+        examples |= {"terminateds": flags, "truncateds": flags}
+        examples["actions"] = policy.action_layout.sample_zeros(1)
+        for names, state in zip(self._memory, self._initial_memory, strict=True):
+            examples |= dict.fromkeys(names, np.asarray(state)[None])
+        if policy.has_critic:
+            examples["values_bootstrapped"] = examples["rewards"]
+        for name, example in examples.items():
+            self._allocate(name, example)
+
+    def _allocate(self, name: str, example: Tree) -> Tree:
+        fill = np.ones if name in _MASKS else np.zeros
+        shape = (self._length, len(self.cursor))
+        self.columns[name] = tree_map(lambda x: fill((*shape, *x.shape[1:]), x.dtype), example)
+        if name == "action_mask":
+            self._input_names.append(name)
+        return self.columns[name]
+
+    def _grow(self, length: int, num_slots: int) -> None:
+        def grown(old: np.ndarray, fill: int = 0) -> np.ndarray:
+            new = np.full((length, num_slots, *old.shape[2:]), fill, old.dtype)
+            new[: old.shape[0], : old.shape[1]] = old
+            return new
+
+        for name, column in self.columns.items():
+            self.columns[name] = grown(column, 1) if name in _MASKS else tree_map(grown, column)
+        self._ids, self._length = grown(self._ids), length
+        if added := num_slots - len(self.cursor):
+            self.cursor = np.append(self.cursor, np.full(added, self.first_row))
+            self.live = np.append(self.live, np.zeros(added, bool))
+            self._shared_cursor = None
+
+    def free_slots(self, count: int) -> np.ndarray:
+        if (missing := count - np.count_nonzero(~self.live)) > 0:
+            self._grow(self._length, len(self.cursor) + max(int(missing), len(self.cursor)))
+        return np.flatnonzero(~self.live)[:count]
+
+    def _open_rows(self, slots: Slots) -> Any:
+        if slots is not None:
+            return self.cursor[slots], slots
+        if self._shared_cursor is not None:
+            return self._shared_cursor
+        return self.cursor, np.arange(len(self.cursor))
+
+    def _put(self, at: Any, columns: Mapping[str, Tree]) -> None:
+        for name, values in columns.items():
+            column = self.columns.get(name)
+            if column is None:
+                column = self._allocate(name, values)
+            if type(column) is np.ndarray:
+                column[at] = values
+            else:
+                tree_map(lambda leaf, part: leaf.__setitem__(at, part), column, values)
+
+    def start(
+        self, slots: np.ndarray, ids: np.ndarray, observations: Tree, masks: np.ndarray | None
+    ) -> None:
+        """Opens an agent's first row. `ids` has a row of `ID_COLUMNS` per slot."""
+        at = self._open_rows(slots)
+        self.live[slots] = True
+        self._ids[at] = ids
+        self._put(at, {"obs": observations})
+        if masks is not None or "action_mask" in self.columns:
+            self._put(at, {"action_mask": True if masks is None else masks})
+        for (name, _), state in zip(self._memory, self._initial_memory, strict=True):
+            self.columns[name][at] = state
+
+    def read(self, name: str, slots: Slots) -> Tree:
+        return tree_rows(self.columns[name], self._open_rows(slots))
+
+    def ids(self, slots: Slots) -> np.ndarray:
+        return self._ids[self._open_rows(slots)]
+
+    def inputs(self, slots: Slots) -> dict[str, Tree]:
+        """What the policy sees in the open rows. With `slots=None`, these may be views."""
+        at = self._open_rows(slots)
+        inputs = {name: tree_rows(self.columns[name], at) for name in self._input_names}
+        if self._acting_views:
+            every = np.arange(len(self.cursor)) if slots is None else slots
+            for name, view in self._acting_views.items():
+                inputs[name] = self._view(view, self.cursor[every], every, np.zeros_like(every))
+        return inputs
+
+    def write(self, slots: Slots, columns: Mapping[str, Tree]) -> None:
+        self._put(self._open_rows(slots), columns)
+
+    def close(self, slots: Slots, outcome: Mapping[str, Tree]) -> None:
+        """Completes the open rows, and opens the next ones with `new_obs`."""
+        at = self._open_rows(slots)
+        self._put(at, outcome)
+        following: Any
+        if isinstance(at, int):
+            following = top = self._shared_cursor = at + 1
+            self.cursor += 1
+        else:
+            following, self._shared_cursor = (at[0] + 1, at[1]), None
+            top = int(following[0].max())
+        if top >= self._length:
+            self._grow(2 * self._length, len(self.cursor))
+        self._ids[following] = self._ids[at] + _ONE_STEP
+        carried = {"obs": outcome["new_obs"]}
+        if "new_action_mask" in outcome:
+            carried["action_mask"] = outcome["new_action_mask"]
+        for state_in, state_out in self._memory:
+            carried[state_in] = self.columns[state_out][at]
+        self._put(following, carried)
+        if not isinstance(at, int):
+            self.cursor[at[1]] = following[0]
+
+    def with_unfinished_rows(self, slots: np.ndarray) -> np.ndarray:
+        """Those of `slots` whose last closed row leads to the open one."""
+        return slots[(self.cursor[slots] > self.first_row) & (self.ids(slots)[:, 0] > 0)]
+
+    def amend_last_rows(self, slots: np.ndarray, name: str, values: Any) -> None:
+        self.columns[name][self.cursor[slots] - 1, slots] = values
+
+    def _view(
+        self, view: ViewRequirement, rows: np.ndarray, slots: np.ndarray, rows_after: np.ndarray
+    ) -> Tree:
+        """`rows_after` counts the closed rows of the same trajectory after each row."""
+        shifts = np.array(view.shifts)
+        earliest, latest = -self._ids[rows, slots, 0][:, None], rows_after[:, None]
+
+        def gather(column: Tree, offsets: np.ndarray) -> Tree:
+            shifted = rows[:, None] + np.clip(offsets, earliest, latest)
+            return _flat_rows(column, shifted * len(self.cursor) + slots[:, None])
+
+        if view.data_col == "obs":
+            values = gather(self.columns["obs"], shifts)
+            if (ahead := shifts > 0).any():
+                # A trajectory's last observation is stored in `new_obs` alone.
+                later = gather(self.columns["new_obs"], shifts[ahead] - 1)
+                tree_map(lambda x, y: x.__setitem__((slice(None), ahead), y), values, later)
+                _zero_where(shifts > latest + 1, values)
+        else:
+            values = gather(self._source(view.data_col), shifts)
+            _zero_where((shifts < earliest) | (shifts > latest), values)
+        return values if view.is_stacked else tree_rows(values, (slice(None), 0))
+
+    def _source(self, name: str) -> Tree:
+        if name in ID_COLUMNS:
+            return self._ids[..., ID_COLUMNS.index(name)]
+        if name == "dones":
+            return self.columns["terminateds"] | self.columns["truncateds"]
+        if name not in self.columns:
+            raise ValueError(
+                f"A view shows `{name}`, which is not sampled. Views can show: "
+                f"{', '.join([*self.columns, *ID_COLUMNS, 'dones'])}."
+            )
+        return self.columns[name]
+
+    def take(self, rows: np.ndarray, slots: np.ndarray) -> SampleBatch:
+        """A copy of closed rows, each trajectory in order."""
+        index = rows * len(self.cursor) + slots
+        columns = {name: _flat_rows(column, index) for name, column in self.columns.items()}
+        columns.update(zip(ID_COLUMNS, _flat_rows(self._ids, index).T.copy(), strict=True))
+        columns["dones"] = columns["terminateds"] | columns["truncateds"]
+        batch = SampleBatch.from_arrays(columns)
+        if self._training_views:
+            last_rows = np.flatnonzero(batch.trajectory_ends())
+            rows_after = np.repeat(last_rows, np.diff(last_rows, prepend=-1)) - np.arange(len(rows))
+            for name, view in self._training_views.items():
+                batch[name] = self._view(view, rows, slots, rows_after)
+        if self._max_seq_len:
+            batch["seq_lens"] = batch.sequence_lengths(self._max_seq_len)
+        return batch
+
+    def take_until(self, ends: np.ndarray) -> SampleBatch:
+        """Each slot's rows before its entry in `ends`, slot by slot."""
+        if self._last_rows[0] != ends.tobytes():
+            counts = ends - self.first_row
+            slots = np.repeat(np.arange(len(counts)), counts)
+            self._last_rows = ends.tobytes(), (positions_within(counts) + self.first_row, slots)
+        return self.take(*self._last_rows[1])
+
+    def episode_ends(self) -> np.ndarray:
+        """For each slot, the row after its last finished episode."""
+        started = np.maximum(self.cursor - self.ids(None)[:, 0], self.first_row)
+        return np.where(self.live, started, self.cursor)
+
+    def discard_until(self, ends: np.ndarray) -> None:
+        """Moves the history before `ends`, and all rows from there on, to the front."""
+        shifts = ends - self.first_row
+        self.cursor = self.cursor - shifts
+        top = int(self.cursor.max())
+        source: Any
+        if self._shared_cursor is not None and top == self.first_row:
+            source = slice(self._shared_cursor - top, self._shared_cursor + 1)
+        else:
+            rows = np.minimum(np.arange(top + 1)[:, None] + shifts, self._length - 1)
+            source = rows, np.arange(len(shifts))
+        for column in (self._ids, *self.columns.values()):
+            for leaf in (column,) if type(column) is np.ndarray else tree_leaves(column):
+                leaf[: top + 1] = leaf[source]
+        self._shared_cursor = top if top == self.cursor.min() else None

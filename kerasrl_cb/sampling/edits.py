@@ -1,0 +1,31 @@
+"""Makes a hook's edit of the rewards reach the advantages."""
+
+from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.sampling.protocols import SamplingPolicy
+
+_DERIVED = ("advantages", "value_targets")
+
+
+class RewardWatch:
+    """Made before hooks see a batch; `refresh` is called after each of them."""
+
+    def __init__(self, policy: SamplingPolicy, batch: SampleBatch) -> None:
+        self._policy, self._batch = policy, batch
+        self._seen = self._contents()
+
+    def _contents(self) -> dict[str, bytes]:
+        batch = self._batch
+        return {name: batch[name].tobytes() for name in ("rewards", *_DERIVED) if name in batch}
+
+    def refresh(self) -> None:
+        before, self._seen = self._seen, self._contents()
+        if self._seen.get("rewards") == before.get("rewards"):
+            return
+        self._batch.check_lengths()
+        untouched = [
+            name for name in _DERIVED if name in before and self._seen.get(name) == before[name]
+        ]
+        if untouched:
+            fresh = self._policy.compute_advantages(self._batch.copy(shallow=True))
+            self._batch.update({name: fresh[name] for name in untouched})
+            self._seen = self._contents()

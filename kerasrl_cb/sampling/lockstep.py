@@ -1,0 +1,163 @@
+"""Sampling from single-agent envs: copy i keeps slot i, and no step loops over them unwatched."""
+
+from typing import Any
+
+import numpy as np
+
+from kerasrl_cb.callbacks.metrics import EpisodeSummary
+from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, object_column
+from kerasrl_cb.envs.base import AGENT_ID, snapshot
+from kerasrl_cb.envs.single_agent import Steps
+from kerasrl_cb.sampling.buffers import ID_COLUMNS
+from kerasrl_cb.sampling.episode import AgentHistory
+from kerasrl_cb.sampling.sampler import Sampler
+from kerasrl_cb.utils.trees import Tree, tree_rows
+
+
+class LockstepSampler(Sampler):
+    def __init__(self, worker: Any, num_timesteps: int) -> None:
+        count = worker.base_env.num_envs
+        super().__init__(worker, count, num_timesteps)
+        self.policy = self.policy_map[DEFAULT_POLICY_ID]
+        self.buffers = self.collector.buffers_of(DEFAULT_POLICY_ID)
+        # A policy cloned from bare arrays does not know the env's bounds.
+        self._clips_actions = not self.policy.action_layout.fits(self.env.actions)
+        self._returns = np.zeros(count)
+        self._first_ids = np.zeros((count, len(ID_COLUMNS)), np.int64)
+        self._first_ids[:, ID_COLUMNS.index("env_id")] = np.arange(count)
+        # Episodes that exist, but whose vector env has yet to reset.
+        self._created: set[int] = set()
+
+    def _prepare(self, *, keeps_rows: bool) -> None:
+        super()._prepare(keeps_rows=keeps_rows)
+        self._actor = self.policy.action_runner
+
+    def _start(self, indices: list[int]) -> None:
+        if new := [index for index in indices if index not in self._created]:
+            episode_ids = self.draw_episode_ids(len(new))
+            self._first_ids[new, ID_COLUMNS.index("eps_id")] = episode_ids
+            self._created.update(new)
+            for index, episode_id in (
+                zip(new, episode_ids.tolist(), strict=True) if self.is_watched else ()
+            ):
+                self.create_episode(index, episode_id)
+        starts = self.env.start(indices) if indices else None
+        if starts is not None:
+            slots, started = starts.indices, starts.indices.tolist()
+            self.buffers.start(slots, self._first_ids[slots], starts.observations, starts.masks)
+            self._returns[slots] = 0.0
+            self._created.difference_update(started)
+            self.idle = sorted(set(self.idle).difference(started))
+            if starts.masks is not None and not self.worker.in_evaluation:
+                self.policy.note_info_mask()
+            for row, index in enumerate(started) if self.is_watched else ():
+                episode = self.episodes[index]
+                assert episode is not None
+                observation, info = tree_rows(starts.observations, row), snapshot(starts.infos[row])
+                episode.histories[AGENT_ID] = AgentHistory(observation, info)
+                self.collector.follow(episode, AGENT_ID, DEFAULT_POLICY_ID, index)
+                self.fire("on_episode_start", index, episode)
+        if self._handled_faults() and not self.env.can_pause:
+            self._start(self.idle[:])
+
+    def _handled_faults(self) -> bool:
+        faults = self.env.faults
+        if faults:
+            self.env.faults = {}
+            self.handle_faults(faults)
+        return bool(faults)
+
+    def _step(self) -> None:
+        buffers = self.buffers
+        running = np.flatnonzero(buffers.live) if self.idle else None
+        # Idle slots act too and are ignored, so that the actor always sees one shape.
+        inputs = buffers.inputs(None)
+        if (blocked := self._actor.first_blocked_row(inputs, running)) is not None:
+            raise self.blocked_agent(blocked if running is None else running[blocked])
+        outputs = self._actor.act(inputs, self.generator, explore=self.explore, steady=True)
+        if self._clips_actions:
+            outputs["env_actions"] = self.env.actions.clip(outputs["env_actions"])
+        steps = self.env.step(outputs["env_actions"], running)
+        if steps is not None:
+            self._record(
+                steps, outputs if steps.indices is None else tree_rows(outputs, steps.indices)
+            )
+        if self.env.faults:
+            self._handled_faults()
+
+    def _record(self, steps: Steps, outputs: dict[str, Tree]) -> None:
+        slots = steps.indices
+        row = {
+            **outputs,
+            "new_obs": steps.observations,
+            "rewards": steps.rewards,
+            "terminateds": steps.terminated,
+            "truncateds": steps.truncated,
+        }
+        if steps.masks is not None:
+            row["new_action_mask"] = steps.masks
+        infos = list(map(snapshot, steps.infos)) if self.keeps_infos or self.is_watched else []
+        if self.keeps_infos:
+            row["infos"] = object_column(infos)
+        self.buffers.close(slots, row)
+        self.collector.env_steps += len(steps.rewards)
+        if slots is None:
+            self._returns += steps.rewards
+        else:
+            self._returns[slots] += steps.rewards
+        if self.is_watched:
+            self._update_episodes(steps, outputs, infos)
+        ended = steps.terminated | steps.truncated
+        if np.count_nonzero(ended):
+            every = np.arange(len(ended)) if slots is None else slots
+            self._end(every[ended], every[ended & ~steps.terminated])
+
+    def _update_episodes(self, steps: Steps, outputs: dict[str, Tree], infos: list[Any]) -> None:
+        indices = range(len(infos)) if steps.indices is None else steps.indices.tolist()
+        outcomes = (steps.rewards.tolist(), steps.terminated.tolist(), steps.truncated.tolist())
+        for row, (index, reward, terminated, truncated) in enumerate(
+            zip(indices, *outcomes, strict=True)
+        ):
+            episode = self.episodes[index]
+            assert episode is not None
+            history = episode.histories[AGENT_ID]
+            history.add_action(outputs, row, reward)
+            history.add_observation(tree_rows(steps.observations, row), infos[row])
+            episode.length += 1
+            episode.total_reward += reward
+            episode.agent_rewards[AGENT_ID, DEFAULT_POLICY_ID] += reward
+            if terminated or truncated:
+                history.done = True
+                episode.finish(terminated, truncated)
+            self.fire("on_episode_step", index, episode)
+
+    def _end(self, ended: np.ndarray, truncated: np.ndarray) -> None:
+        self.collector.end_slots(DEFAULT_POLICY_ID, ended, truncated)
+        indices = ended.tolist()
+        if self.is_watched:
+            for index in indices:
+                episode = self.episodes[index]
+                assert episode is not None
+                self._end_track(index)
+                self.end_episode(episode)
+        else:
+            counted = ended[[i not in self.muted for i in indices]] if self.muted else ended
+            figures = self._returns[counted].tolist(), self.buffers.ids(counted)[:, 0].tolist()
+            self.worker.metrics.new_episodes += map(EpisodeSummary, *figures)
+        self.count_finished(indices)
+
+    def _end_track(self, index: int) -> None:
+        if (episode := self.episodes[index]) is not None:
+            self.collector.end_track(self.collector.tracks_of(episode).live[AGENT_ID])
+
+    def _estimate_values(self, policy_id: str, slots: np.ndarray) -> np.ndarray:
+        return self._actor.values(self.buffers.inputs(None), steady=True)[slots]
+
+    def _steps_into_episode(self, index: int) -> int:
+        return int(self.buffers.ids(None)[index, 0]) if self.buffers.live[index] else 0
+
+    def _abandon(self, index: int) -> None:
+        self._created.discard(index)
+        if self.buffers.live[index]:
+            self.collector.cut_short(DEFAULT_POLICY_ID, np.array([index]))
+            self._end_track(index)

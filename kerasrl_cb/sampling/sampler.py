@@ -1,0 +1,201 @@
+"""The life of episodes in a batch of envs. Subclasses start and step one kind of env."""
+
+import itertools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kerasrl_cb.callbacks.binding import Hooks
+from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
+from kerasrl_cb.sampling.collector import BatchedCollector
+from kerasrl_cb.sampling.episode import Episode
+
+_logger = logging.getLogger(__name__)
+
+# Waiting for whole episodes would never end in an endless env.
+MAX_EPISODE_STEPS = 100_000
+MAX_FAULTS_IN_A_ROW = 10
+_STEPS_BETWEEN_DISCARDS = 32
+_STEPS_BETWEEN_RECORDINGS = 256
+_EPISODE_HOOKS = ("on_episode_created", "on_episode_start", "on_episode_step", "on_episode_end")
+
+
+class Sampler:
+    def __init__(self, worker: Any, num_slots: int, num_timesteps: int) -> None:
+        self.worker = worker
+        self.env = worker.base_env
+        self.policy_map = worker.policy_map
+        self.collector = BatchedCollector(self.policy_map, worker.hooks, num_slots, num_timesteps)
+        self.collector.hook_arguments = {"worker": worker, "metrics_logger": worker.metrics_logger}
+        self.explore = True
+        self.keeps_infos = False
+        self.episodes: list[Episode | None] = [None] * self.env.num_envs
+        self.idle = list(range(self.env.num_envs))
+        # Envs that cannot wait play on after their share of an evaluation, unseen.
+        self.muted: set[int] = set()
+        self._quotas: list[int] | None = None
+        self._num_finished = 0
+        self._faults: dict[int, list[Exception]] = {}
+
+    @property
+    def hooks(self) -> Hooks:
+        return self.collector.hooks
+
+    def _start(self, indices: list[int]) -> None:
+        """Begins episodes in those of these idle envs that can, and takes them off `idle`."""
+        raise NotImplementedError
+
+    def _step(self) -> None:
+        raise NotImplementedError
+
+    def _estimate_values(self, policy_id: str, slots: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _abandon(self, index: int) -> None:
+        """Ends the rows of an env that failed."""
+        raise NotImplementedError
+
+    def _prepare(self, *, keeps_rows: bool) -> None:
+        custom = any(p.is_customized("postprocess_trajectory") for p in self.policy_map.values())
+        by_trajectory = keeps_rows and (custom or "on_postprocess_trajectory" in self.hooks)
+        self.collector.by_trajectory = by_trajectory
+        self.collector.estimate_values = self._estimate_values if keeps_rows else None
+        self.keeps_infos = self.keeps_infos or by_trajectory or self.worker.shows_batches
+        self.is_watched = by_trajectory or any(name in self.hooks for name in _EPISODE_HOOKS)
+        self.generator = self.worker.stream("actions")
+        for policy in self.policy_map.values():
+            if policy.built:
+                policy.action_runner.begin_round()
+
+    def _advance(self, *, may_start: bool = True) -> None:
+        if self.idle and may_start:
+            self._start(self.idle[:] if self._quotas is None else self._within_quota())
+        if len(self.idle) < self.env.num_envs or not self.env.can_pause:
+            self._step()
+
+    def _within_quota(self) -> list[int]:
+        assert self._quotas is not None
+        spent = {index for index in self.idle if not self._quotas[index]}
+        if self.env.can_pause:
+            return [index for index in self.idle if index not in spent]
+        self.muted |= spent
+        return self.idle[:]
+
+    def sample(self, length: int, *, complete_episodes: bool) -> MultiAgentBatch:
+        """`length` steps of every env, and then, if asked, on to the ends of their episodes."""
+        self._prepare(keeps_rows=True)
+        finished_before = self._num_finished
+        for _ in range(length):
+            self._advance()
+        while not self.collector.env_steps:
+            self._advance()
+        if complete_episodes and self.env.can_pause:
+            self._play_until(lambda: len(self.idle) == self.env.num_envs, may_start=False)
+        elif complete_episodes:
+            self._play_until(lambda: self._num_finished > finished_before)
+        return self.collector.release(finished_only=complete_episodes)
+
+    def evaluate(self, num_episodes: int, keep: Callable[[MultiAgentBatch], Any] | None) -> None:
+        """Shares the episodes evenly among the envs, since the first to finish are the short ones."""
+        self._prepare(keeps_rows=keep is not None)
+        share, extra = divmod(num_episodes, self.env.num_envs)
+        self._quotas = quotas = [share + (index < extra) for index in range(self.env.num_envs)]
+        calls = itertools.count(1)
+
+        def is_over() -> bool:
+            over = not any(quotas)
+            if keep and (over or next(calls) % _STEPS_BETWEEN_RECORDINGS == 0):
+                keep(self.collector.release())
+            elif not keep and next(calls) % _STEPS_BETWEEN_DISCARDS == 0:
+                self.collector.discard()
+            return over
+
+        self._play_until(is_over)
+
+    def _play_until(self, is_over: Callable[[], bool], *, may_start: bool = True) -> None:
+        waited, finished = 0, self._num_finished
+        while not is_over():
+            self._advance(may_start=may_start)
+            waited = waited + 1 if finished == self._num_finished else 0
+            finished = self._num_finished
+            if waited > MAX_EPISODE_STEPS:
+                raise RuntimeError(
+                    f"An episode of {self.env.name} has run for {MAX_EPISODE_STEPS:,} steps, and "
+                    "whole episodes are needed here. Wrap the env in `gymnasium.wrappers.TimeLimit`."
+                )
+
+    def draw_episode_ids(self, count: int) -> np.ndarray:
+        # Below 2**53, an id survives a trip through a float.
+        return (self.worker.stream("episodes").random(count) * 2**53).astype(np.int64)
+
+    def create_episode(self, index: int, episode_id: int, choose_policy: Any = None) -> Episode:
+        episode = self.episodes[index] = Episode(episode_id, index, self.policy_map, choose_policy)
+        self.fire("on_episode_created", index, episode)
+        return episode
+
+    def fire(self, name: str, index: int, episode: Any) -> None:
+        if name in self.hooks and index not in self.muted:
+            arguments = {**self.worker.episode_arguments, "episode": episode, "env_index": index}
+            if name == "on_episode_end":
+                arguments["prev_episode_chunks"] = []
+            self.hooks.fire(name, arguments)
+
+    def count_finished(self, indices: list[int]) -> None:
+        self.idle += indices
+        counted = [index for index in indices if index not in self.muted] if self.muted else indices
+        self._num_finished += len(counted)
+        for index in counted if self._quotas or self._faults else ():
+            self._faults.pop(index, None)
+            if self._quotas:
+                self._quotas[index] -= 1
+
+    def end_episode(self, episode: Episode) -> None:
+        index = episode.env_id
+        self.collector.end_episode(episode)
+        self.fire("on_episode_end", index, episode)
+        if index not in self.muted:
+            self.worker.metrics.new_episodes.append(episode.summary())
+        self.episodes[index] = None
+
+    def handle_faults(self, faults: dict[int, Exception]) -> None:
+        """Raises an env's error, or with `restart_failed_envs` makes the env again."""
+        for index, error in faults.items():
+            try:
+                self.fire("on_episode_end", index, error)
+            except Exception:
+                _logger.warning(
+                    "A callback failed on the error of %s.", self.env.name, exc_info=True
+                )
+            error.add_note(f"Raised by the env {self.env.name} at step {self.env.steps_taken}.")
+            if not self.worker.restarts_failed_envs:
+                raise error
+            # An env that got somewhere before it failed is flaky, not broken.
+            streak = self._faults.setdefault(index, [])
+            if self._steps_into_episode(index) > 1:
+                streak.clear()
+            streak.append(error)
+            if len(streak) >= MAX_FAULTS_IN_A_ROW:
+                streak[0].add_note(
+                    f"The env was made again, and failed {len(streak)} times in a row."
+                )
+                raise streak[0]
+            self._restart(index)
+
+    def _steps_into_episode(self, index: int) -> int:
+        raise NotImplementedError
+
+    def _restart(self, index: int) -> None:
+        self._abandon(index)
+        if (episode := self.episodes[index]) is not None:
+            self.collector.end_episode(episode)
+        self.episodes[index] = None
+        if index not in self.idle:
+            self.idle.append(index)
+        self.worker.metrics.num_faulty_episodes += 1
+        self.env.remake(index)
+        self.worker.announce_sub_environment(index)
+
+    def blocked_agent(self, source: Any) -> ValueError:
+        return self.env.bad_output("`action_mask` allows nothing to an agent that must act", source)

@@ -1,0 +1,219 @@
+"""`RolloutWorker`: a batch of envs, the policies that act in them, and the hooks that watch."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kerasrl_cb.callbacks.binding import Hooks
+from kerasrl_cb.callbacks.hooks import WORKER_HOOKS
+from kerasrl_cb.callbacks.metrics import MetricsLogger, MetricsStore
+from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch, policy_batches_of
+from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
+from kerasrl_cb.envs.base import EnvContext
+from kerasrl_cb.envs.opening import open_envs
+from kerasrl_cb.envs.single_agent import SingleAgentEnvs
+from kerasrl_cb.sampling.agents import AgentSampler
+from kerasrl_cb.sampling.edits import RewardWatch
+from kerasrl_cb.sampling.lockstep import LockstepSampler
+from kerasrl_cb.sampling.options import WorkerOptions
+from kerasrl_cb.sampling.protocols import PolicyHolder
+from kerasrl_cb.sampling.sampler import Sampler
+from kerasrl_cb.utils.arguments import suggestion
+from kerasrl_cb.utils.random import RandomStreams
+
+_BATCH_HOOKS = ("on_postprocess_trajectory", "on_sample_end")
+_FIRST_BUFFER_LENGTH = 64
+
+
+def round_shape(model: PolicyHolder, num_workers: int) -> tuple[int, bool]:
+    """A round's steps per env, and whether it runs on to the ends of episodes."""
+    policies = (model.trained_policies() or model.policy_map).values()
+    return (
+        max(policy.fragment_length(num_workers) for policy in policies),
+        any(policy.config["batch_mode"] == "complete_episodes" for policy in policies),
+    )
+
+
+def find_policy(policy_map: Mapping[str, Any], policy_id: str) -> Any:
+    if policy_id not in policy_map:
+        raise KeyError(f"There is no policy {policy_id!r}. {suggestion(policy_id, policy_map)}")
+    return policy_map[policy_id]
+
+
+class RolloutWorker:
+    """What hooks receive as `worker` and `env_runner`.
+
+    Attributes:
+        worker_index: 0 in the driver's process, and from 1 on Ray.
+        in_evaluation: whether its episodes are for evaluation.
+    """
+
+    def __init__(
+        self,
+        model: PolicyHolder,
+        options: WorkerOptions,
+        callbacks: Sequence[Any],
+        config: Mapping[str, Any],
+        metrics: MetricsStore,
+        streams: RandomStreams,
+        worker_index: int = 0,
+        recreated: bool = False,
+    ) -> None:
+        self.model, self.options = model, options
+        self.config = self.policy_config = config
+        self.policy_map = model.policy_map
+        self.worker_index = worker_index
+        self.in_evaluation = options.in_evaluation
+        self.no_done_at_end = options.no_done_at_end
+        self.shows_batches = options.shows_batches
+        self.env_context = EnvContext(
+            options.env_config, worker_index, 0, options.num_workers, recreated
+        )
+        self.metrics = metrics
+        self.metrics_logger = MetricsLogger(metrics, ("env_runners",))
+        self._streams = streams
+        self._callbacks = callbacks
+        names = [n for n in WORKER_HOOKS if not (self.in_evaluation and n in _BATCH_HOOKS)]
+        self.hooks = Hooks(callbacks, names)
+        self._sampler: Sampler | None = None
+        self.base_env: Any = None
+        if options.env is not None:
+            self._open()
+
+    def _open(self) -> None:
+        options = self.options
+        self.base_env = open_envs(
+            options.env,
+            options.num_envs,
+            options.default_num_envs,
+            self.env_context,
+            int(self.stream("envs").integers(2**30)),
+            maps_agents=self.model.maps_agents,
+        )
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.stop)
+            self.restarts_failed_envs = options.restart_failed_envs
+            if options.restart_failed_envs and self.base_env.make is None:
+                raise ValueError(
+                    "restart_failed_envs=True needs an id or a function that makes the env again, "
+                    "not an env that is already made."
+                )
+            for index in range(len(self.base_env.envs)):
+                self.announce_sub_environment(index)
+            self._fire(
+                "on_environment_created",
+                env_runner=self,
+                env=self.base_env,
+                env_context=self.env_context,
+            )
+            self.model.adapt_to_agents(self.base_env.agent_spaces(), self.base_env.name, self)
+            on_error.pop_all()
+        self.episode_arguments = {
+            "worker": self,
+            "env_runner": self,
+            "base_env": self.base_env,
+            "env": self.base_env,
+            "policies": self.policy_map,
+            "rl_module": self.model,
+            "metrics_logger": self.metrics_logger,
+        }
+
+    def _fire(self, name: str, **arguments: Any) -> None:
+        self.hooks.fire(name, {**arguments, "metrics_logger": self.metrics_logger})
+
+    def announce_sub_environment(self, index: int) -> None:
+        for env in self.base_env.envs[index : index + 1]:
+            context = self.env_context.for_copy(index)
+            self._fire(
+                "on_sub_environment_created", worker=self, sub_environment=env, env_context=context
+            )
+
+    def stream(self, purpose: str) -> np.random.Generator:
+        """Evaluation has streams of its own, so that it does not change what is learned."""
+        return self._streams[f"evaluation {purpose}" if self.in_evaluation else purpose]
+
+    def _new_sampler(self, num_timesteps: int) -> Sampler:
+        if self.base_env is None:
+            raise RuntimeError("This worker has no env: the run samples elsewhere, or not at all.")
+        is_lockstep = isinstance(self.base_env, SingleAgentEnvs)
+        return (LockstepSampler if is_lockstep else AgentSampler)(self, num_timesteps)
+
+    def forget_episodes(self) -> None:
+        """Episodes in progress are dropped, and the next sample starts new ones."""
+        self._sampler = None
+        if self.base_env is not None:
+            self.base_env.reseed(int(self.stream("envs").integers(2**30)))
+
+    def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
+        self._sampler = self._sampler or self._new_sampler(length)
+        samples = self._sampler.sample(length, complete_episodes=complete_episodes)
+        return self._after_sampling(samples, self.hooks)
+
+    def sample(self) -> SampleBatch | MultiAgentBatch:
+        """One fragment from every env, postprocessed. It is not learned from."""
+        self.shows_batches = True
+        samples = self.collect(*round_shape(self.model, self.options.num_workers))
+        return MultiAgentBatch.wrap_as_needed(samples.policy_batches, samples.count)
+
+    def _after_sampling(self, samples: MultiAgentBatch, hooks: Hooks) -> MultiAgentBatch:
+        if "on_sample_end" not in hooks:
+            return samples
+        shown = MultiAgentBatch.wrap_as_needed(samples.policy_batches, samples.count)
+        watches = [RewardWatch(self.policy_map[k], b) for k, b in policy_batches_of(shown).items()]
+
+        def refresh() -> None:
+            for watch in watches:
+                watch.refresh()
+            for batch in policy_batches_of(shown).values():
+                batch.check_lengths()
+
+        arguments = {"worker": self, "env_runner": self, "metrics_logger": self.metrics_logger}
+        hooks.fire("on_sample_end", {**arguments, "samples": shown}, refresh)
+        return MultiAgentBatch(policy_batches_of(shown), samples.count)
+
+    def evaluate(
+        self, metrics: MetricsStore, num_episodes: int, explore: bool, records: bool
+    ) -> None:
+        """Plays whole, new episodes into `metrics`. With `records`, recorders get the rows."""
+        recorders = [
+            c for c in self._callbacks if records and getattr(c, "records_evaluation", False)
+        ]
+        self.metrics = self.metrics_logger.store = metrics
+        self.forget_episodes()
+        sampler = self._new_sampler(_FIRST_BUFFER_LENGTH)
+        sampler.explore = explore
+        keep = (lambda batch: self._after_sampling(batch, Hooks(recorders))) if recorders else None
+        sampler.evaluate(num_episodes, keep)
+
+    def stop(self) -> None:
+        if self.base_env is not None:
+            self.base_env.close()
+
+    @property
+    def env(self) -> Any:
+        """The first copy of the env, or a vector env that has none to hand out."""
+        if self.base_env is None:
+            return None
+        return self.base_env.envs[0] if self.base_env.envs else self.base_env.vector_env
+
+    @property
+    def timestep(self) -> int:
+        return self.model.timestep
+
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
+        return find_policy(self.policy_map, policy_id)
+
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        return [function(env) for env in (self.base_env.envs if self.base_env else ())]
+
+    def foreach_policy(self, function: Callable[[Any, str], Any]) -> list[Any]:
+        return [function(policy, policy_id) for policy_id, policy in self.policy_map.items()]
+
+    def set_policy_mapping_fn(self, policy_mapping_fn: Any) -> None:
+        """Agents that already have a policy keep it to the end of their episode."""
+        self.model.set_policy_mapping_fn(policy_mapping_fn)
+
+    def set_is_policy_to_train(self, is_policy_to_train: Any) -> None:
+        self.model.set_policies_to_train(is_policy_to_train)

@@ -1,0 +1,1 @@
+"""What each Gymnasium space means: leaves, shapes, bounds and JSON form."""

@@ -1,0 +1,231 @@
+"""A space as a tree of array leaves, and the checks that values fit it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from kerasrl_cb.utils.trees import Path, Tree, tree_get, tree_leaves, tree_like, tree_map
+
+MASK_KEY = "action_mask"
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+# The usual Atari network needs this many pixels a side.
+MIN_CONVOLVED_SIDE = 36
+# Envs write the dtype's largest value to mean "no bound".
+UNBOUNDED = 1e18
+
+
+class Leaf:
+    """One Box, Discrete, MultiDiscrete or MultiBinary inside a space."""
+
+    def __init__(self, space: Any, role: str, path: Path) -> None:
+        self.space = space
+        self.path = path
+        self.name = role + "".join(f"[{key!r}]" for key in path)
+        self.shape: tuple[int, ...] = tuple(int(side) for side in space.shape)
+        self.dtype = np.dtype(space.dtype)
+        self.size = math.prod(self.shape)
+        self.is_box = isinstance(space, spaces.Box)
+        self.is_categorical = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        if self.is_categorical:
+            choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
+            self.choices: list[int] = np.ravel(choices).tolist()
+            self.low = np.asarray(space.start)
+            self.high = self.low + choices - 1
+        elif self.is_box:
+            self.low, self.high = space.low, space.high
+        else:
+            self.low, self.high = np.zeros(self.shape), np.ones(self.shape)
+
+    @cached_property
+    def is_image(self) -> bool:
+        if not (self.is_box and self.dtype == np.uint8):
+            return False
+        rank = len(self.shape)
+        return rank in (3, 4) or (rank == 2 and min(self.shape) >= MIN_CONVOLVED_SIDE)
+
+    @cached_property
+    def channels_first(self) -> bool:
+        return self.is_image and len(self.shape) == 3 and self.shape[0] < min(self.shape[1:])
+
+    @cached_property
+    def model_dtype(self) -> np.dtype:
+        """The dtype in which values enter a network; every runtime supports these three."""
+        if self.is_categorical:
+            return np.dtype(np.int32)
+        return np.dtype(np.uint8 if self.is_image else np.float32)
+
+    @cached_property
+    def bounded(self) -> np.ndarray:
+        return (self.low.astype(float) > -UNBOUNDED) & (self.high.astype(float) < UNBOUNDED)
+
+    @cached_property
+    def center_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
+        """The map from [-1, 1] to the bounds; the identity where a bound is missing."""
+        low = np.where(self.bounded, self.low, -1.0).astype(float)
+        high = np.where(self.bounded, self.high, 1.0).astype(float)
+        return (high + low) / 2, (high - low) / 2
+
+    def batch(self, values: Any) -> np.ndarray:
+        """A checked copy of a batch of values, in the space's dtype."""
+        try:
+            array = np.array(values)
+        except ValueError:
+            shapes = sorted({np.shape(value) for value in values})
+            raise ValueError(
+                f"{self.name} has shapes {shapes}, but its space {self.space} has {self.shape}"
+            ) from None
+        if array.shape[1:] != self.shape or array.ndim == 0:
+            if self.size != 1 or array.ndim == 0 or array.size != len(array):
+                raise ValueError(
+                    f"{self.name} has shape {array.shape[1:]}, "
+                    f"but its space {self.space} has shape {self.shape}"
+                )
+            array = array.reshape(-1, *self.shape)
+        self._check_values(array)
+        return array.astype(self.dtype, copy=False)
+
+    def _check_values(self, array: np.ndarray) -> None:
+        kind = array.dtype.kind
+        if kind not in "biuf":
+            raise ValueError(f"{self.name} is not numeric: {array.ravel()[:3].tolist()}")
+        # The dot product is the cheapest way to see that nothing is NaN or huge.
+        if kind == "f" and not float(np.vdot(array, array)) < FLOAT32_MAX:
+            if np.isnan(array).any():
+                raise ValueError(f"{self.name} holds NaN")
+            if float(np.abs(array).max()) > FLOAT32_MAX:
+                raise ValueError(f"{self.name} holds a value that is infinite in float32")
+        if self.dtype.kind != "f" and kind == "f" and (array != np.round(array)).any():
+            raise ValueError(f"{self.name} holds fractions, but its space is {self.space}")
+        may_wrap = self.dtype.kind != "f" and array.dtype != self.dtype
+        if self.is_categorical or may_wrap:
+            outside = (array < self.low) | (array > self.high)
+            if outside.any():
+                raise ValueError(
+                    f"{self.name} holds {array[outside][0]}, outside its space {self.space}"
+                )
+
+    def to_sample(self, values: np.ndarray) -> np.ndarray:
+        """Actions as the env received them, in the terms of the action distribution."""
+        if self.is_categorical:
+            return (values - self.low).astype(np.int32)
+        if not self.is_box:
+            return values.astype(np.float32)
+        center, radius = self.center_and_radius
+        return ((values - center) / np.where(radius > 0, radius, 1.0)).astype(np.float32)
+
+
+def _leaf_tree(space: Any, role: str, path: Path) -> Tree:
+    if isinstance(space, spaces.Dict) and len(space):
+        return {key: _leaf_tree(item, role, (*path, key)) for key, item in space.spaces.items()}
+    if isinstance(space, spaces.Tuple) and len(space):
+        return tuple(_leaf_tree(item, role, (*path, i)) for i, item in enumerate(space.spaces))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return Leaf(space, role, path)
+    where = "".join(f"[{key!r}]" for key in path)
+    raise ValueError(
+        f"The {role} space{where} is {space!r}, which is not supported. Use Gymnasium's Box, "
+        "Discrete, MultiDiscrete or MultiBinary, or a non-empty Dict or Tuple of them; a wrapper "
+        f"such as `gymnasium.wrappers.Transform{role.title()}` can convert it."
+    )
+
+
+class Layout:
+    """The leaves of an observation or action space."""
+
+    def __init__(self, space: Any, role: str) -> None:
+        self.space = space
+        self.role = role
+        self.tree = _leaf_tree(space, role, ())
+        self.leaves: list[Leaf] = tree_leaves(self.tree)
+        self.row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self.leaves)
+        self.is_flat = isinstance(self.tree, Leaf)
+        self.has_mask = isinstance(self.tree, dict) and MASK_KEY in self.tree
+
+    def _part(self, value: Tree, leaf: Leaf) -> Any:
+        try:
+            return tree_get(value, leaf.path)
+        except (KeyError, IndexError, TypeError):
+            raise ValueError(f"{leaf.name} is missing; the space is {self.space}") from None
+
+    def stack(self, values: Sequence[Any]) -> Tree:
+        """Single values as one checked batch."""
+        if self.is_flat:
+            return self.tree.batch(values)
+        parts = ([self._part(value, leaf) for value in values] for leaf in self.leaves)
+        return tree_like(self.tree, map(Leaf.batch, self.leaves, parts))
+
+    def batch(self, values: Any) -> Tree:
+        """A checked copy of a batch, given as a tree of arrays or a list of single values."""
+        if self.is_flat or self._is_list_of_values(values):
+            return self.stack(values)
+        return tree_map(lambda leaf: leaf.batch(self._part(values, leaf)), self.tree)
+
+    def _is_list_of_values(self, values: Any) -> bool:
+        if isinstance(self.tree, dict):
+            return isinstance(values, list | tuple | np.ndarray)
+        if isinstance(values, list):
+            return len(values) != len(self.tree) or isinstance(values[0], tuple)
+        return isinstance(values, np.ndarray)
+
+    def unstack(self, batch: Tree) -> list[Any]:
+        """A batch as single values that an env may keep or change."""
+        columns = [
+            array.tolist() if isinstance(leaf.space, spaces.Discrete) else _copied_rows(array)
+            for leaf, array in zip(self.leaves, tree_leaves(batch), strict=True)
+        ]
+        if self.is_flat:
+            return columns[0]
+        return [tree_like(self.tree, row) for row in zip(*columns, strict=True)]
+
+    def zeros(self, count: int) -> Tree:
+        return tree_map(lambda leaf: np.zeros((count, *leaf.shape), leaf.dtype), self.tree)
+
+    def sample_zeros(self, count: int) -> Tree:
+        return tree_map(np.zeros_like, self.to_sample(self.zeros(count)))
+
+    def to_sample(self, env_actions: Tree) -> Tree:
+        return tree_map(Leaf.to_sample, self.tree, env_actions)
+
+    def cast(self, batch: Tree) -> Tree:
+        if self.is_flat:
+            return batch.astype(self.tree.dtype, copy=False)
+        return tree_map(lambda leaf, array: array.astype(leaf.dtype, copy=False), self.tree, batch)
+
+    @cached_property
+    def choices(self) -> list[int]:
+        """The size of every categorical choice, in the order of an action mask."""
+        return [size for leaf in self.leaves if leaf.is_categorical for size in leaf.choices]
+
+    def fits(self, other: "Layout", *, loosely: bool = False) -> bool:
+        """Whether a policy built for this layout means the same by the values of `other`.
+
+        `loosely` also accepts an action space with bounds or options that this one lacks.
+        """
+        if [leaf.path for leaf in self.leaves] != [leaf.path for leaf in other.leaves]:
+            return False
+        return all(
+            self._leaf_fits(*pair, loosely) for pair in zip(self.leaves, other.leaves, strict=True)
+        )
+
+    def _leaf_fits(self, ours: Leaf, theirs: Leaf, loosely: bool) -> bool:
+        if loosely and self.role == "action" and ours.shape == theirs.shape:
+            is_within = (ours.low >= theirs.low).all() and (ours.high <= theirs.high).all()
+            return theirs.is_box if ours.is_box else bool(is_within)
+        if any(getattr(ours, n) != getattr(theirs, n) for n in ("shape", "is_box", "model_dtype")):
+            return False
+        # Networks do not depend on the bounds of observed Boxes, which a curriculum may change.
+        if ours.is_box and self.role == "observation":
+            return True
+        return np.allclose(ours.low, theirs.low) and np.allclose(ours.high, theirs.high)
+
+    def clip(self, batch: Tree) -> Tree:
+        return tree_map(lambda f, x: np.clip(x, f.low, f.high).astype(f.dtype), self.tree, batch)
+
+
+def _copied_rows(array: np.ndarray) -> list[np.ndarray]:
+    # Iterating a vector would give NumPy scalars, which a scalar Box does not contain.
+    return list(array.copy()) if array.ndim > 1 else [np.array(value) for value in array]

@@ -1,0 +1,59 @@
+"""Spaces as JSON, so that a saved policy needs no pickle."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+def _bound_to_json(bound: np.ndarray) -> Any:
+    values = bound.ravel()
+    if (values == values[0]).all():
+        values = values[:1]
+    # Strict JSON has no infinity.
+    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def _bound_from_json(values: list[Any], shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    flat = np.array([float(v) if isinstance(v, str) else v for v in values], dtype)
+    return np.resize(flat, shape)
+
+
+def space_to_json(space: Any) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "items": [[k, space_to_json(s)] for k, s in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "items": [space_to_json(item) for item in space.spaces]}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, spaces.MultiDiscrete):
+        sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
+    bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+    return {
+        "type": "Box",
+        "shape": list(map(int, space.shape)),
+        "dtype": str(space.dtype),
+        **bounds,
+    }
+
+
+def space_from_json(data: dict[str, Any]) -> spaces.Space:
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict([(key, space_from_json(item)) for key, item in data["items"]])
+        case "Tuple":
+            return spaces.Tuple([space_from_json(item) for item in data["items"]])
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["n"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], data["dtype"], start=data["start"])
+        case "Box":
+            shape, dtype = tuple(data["shape"]), data["dtype"]
+            low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
+            return spaces.Box(low, high, shape, dtype)
+    raise ValueError(f"Unknown kind of space in the saved file: {data['type']!r}")

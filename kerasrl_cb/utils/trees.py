@@ -1,0 +1,60 @@
+"""Nested dicts and tuples of arrays. Dicts are walked in key order, and lists are leaves."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Tree = Any
+Path = tuple[Any, ...]
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    if isinstance(tree, dict):
+        return {key: tree_map(function, tree[key], *[o[key] for o in others]) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(tree_map(function, *items) for items in zip(tree, *others, strict=True))
+    return function(tree, *others)
+
+
+def tree_items(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, dict):
+        for key in sorted(tree, key=str):
+            yield from tree_items(tree[key], (*path, key))
+    elif isinstance(tree, tuple):
+        for index, item in enumerate(tree):
+            yield from tree_items(item, (*path, index))
+    else:
+        yield path, tree
+
+
+def tree_leaves(tree: Tree) -> list[Any]:
+    if isinstance(tree, dict | tuple):
+        return [leaf for _, leaf in tree_items(tree)]
+    return [tree]
+
+
+def tree_like(template: Tree, leaves: Iterable[Any]) -> Tree:
+    """The inverse of `tree_leaves`."""
+    remaining = iter(leaves)
+    if isinstance(template, dict):
+        return {key: tree_like(template[key], remaining) for key in sorted(template, key=str)}
+    if isinstance(template, tuple):
+        return tuple(tree_like(item, remaining) for item in template)
+    return next(remaining)
+
+
+def tree_get(tree: Tree, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def tree_rows(tree: Tree, index: Any) -> Tree:
+    if isinstance(tree, dict | tuple):
+        return tree_map(lambda leaf: leaf[index], tree)
+    return tree[index]
+
+
+def tree_length(tree: Tree) -> int:
+    while isinstance(tree, dict | tuple):
+        tree = next(iter(tree.values())) if isinstance(tree, dict) else tree[0]
+    return len(tree)
