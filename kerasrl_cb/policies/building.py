@@ -1,6 +1,7 @@
 """The part of `Policy` that turns spaces into networks."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -26,6 +27,17 @@ from kerasrl_cb.spaces.masks import flat_mask
 from kerasrl_cb.utils.private_api import all_layers
 from kerasrl_cb.utils.random import python_random_seeded
 from kerasrl_cb.utils.trees import Tree, tree_map
+
+
+@contextlib.contextmanager
+def _default_dtype_policy(policy: keras.DTypePolicy) -> Iterator[None]:
+    """Layers made now get the precision that the policy was made, or saved, with."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(policy)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 class Building(PolicyPart):
@@ -85,7 +97,8 @@ class Building(PolicyPart):
             )
             if config["normalize_rewards"]:
                 self.reward_moments = RunningMoments(name="reward_moments")
-            with python_random_seeded(self.streams.draw_seed("weights")):
+            seed = self.streams.draw_seed("weights")
+            with python_random_seeded(seed), _default_dtype_policy(self.dtype_policy):
                 self.build_networks()
                 self.build_for_mixins()
                 # This call also builds any layer of a user's that is still lazy.

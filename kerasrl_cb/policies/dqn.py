@@ -18,7 +18,7 @@ from kerasrl_cb.policies.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.policies.settings import Setting
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import boolean, fraction
-from kerasrl_cb.utils.private_api import write_scalar
+from kerasrl_cb.utils.private_api import write_variable
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -66,7 +66,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
 
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         super().on_global_var_update(global_vars)
-        write_scalar(self.epsilon.value, self._epsilon_schedule(self.timestep))
+        write_variable(self.epsilon.value, self._epsilon_schedule(self.timestep))
 
     def finish_batch(self, batch: Any, stats: dict[str, Any]) -> None:
         super().finish_batch(batch, stats)

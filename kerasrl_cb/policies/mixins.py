@@ -24,7 +24,7 @@ from kerasrl_cb.policies.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.policies.settings import Setting
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.arguments import boolean, fraction, non_negative, optional, positive
-from kerasrl_cb.utils.private_api import read_variable, write_scalar
+from kerasrl_cb.utils.private_api import read_variable, write_variable
 from kerasrl_cb.utils.trees import Tree, tree_length, tree_map, tree_rows
 
 __all__ = [
@@ -77,7 +77,7 @@ class LearningRateSchedule(PolicyPart):
         for owner in _rate_owners(optimizer) if self._lr_schedule else ():
             if not isinstance(owner.learning_rate, keras.Variable):
                 raise rate_conflict(self.policy_id, "the optimizer's own schedule")
-            write_scalar(owner.learning_rate.value, self._lr_schedule(self.timestep))
+            write_variable(owner.learning_rate.value, self._lr_schedule(self.timestep))
 
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         super().on_global_var_update(global_vars)
@@ -125,7 +125,7 @@ class EntropyCoeffSchedule(PolicyPart):
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         super().on_global_var_update(global_vars)
         if self._entropy_schedule:
-            write_scalar(self.entropy_coeff.value, self._entropy_schedule(self.timestep))
+            write_variable(self.entropy_coeff.value, self._entropy_schedule(self.timestep))
 
     def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
         super().finish_batch(batch, stats)
@@ -159,7 +159,7 @@ class KLCoeffMixin(PolicyPart):
             value = min(value * 1.5, max(value, high))
         elif sampled_kl < 0.5 * self.kl_target:
             value = max(value * 0.5, min(value, low))
-        write_scalar(self.kl_coeff.value, value)
+        write_variable(self.kl_coeff.value, value)
         return self.kl_coeff_val
 
     def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:

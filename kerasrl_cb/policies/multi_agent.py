@@ -90,7 +90,7 @@ class MultiAgentPolicy(Trainable):
         self.members: list[Policy] = []
         for policy_id, policy in policies.items():
             self._check_new(policy_id, policy)
-            self._enrol(policy_id, policy)
+            self.enrol(policy_id, policy)
         self.set_policy_mapping_fn(policy_mapping_fn)
         self.set_policies_to_train(policies_to_train)
 
@@ -108,7 +108,7 @@ class MultiAgentPolicy(Trainable):
                 f"Policy {policy_id!r} is listed twice. To share it, map several agents to one id."
             )
 
-    def _enrol(self, policy_id: str, policy: Policy) -> None:
+    def enrol(self, policy_id: str, policy: Policy) -> None:
         if (
             policy.config["seed"] is None
             and self.config["seed"] is not None
@@ -200,7 +200,7 @@ class MultiAgentPolicy(Trainable):
                 *(theirs if own is None else own for own, theirs in pairs), "The other policies"
             )
         policy.prepare_run(samples=False)
-        self._enrol(policy_id, policy)
+        self.enrol(policy_id, policy)
         self._members.mapping = mapping or self._members.mapping
         self._members.to_train = self._members.to_train if to_train is None else to_train
         return policy
@@ -242,6 +242,13 @@ class MultiAgentPolicy(Trainable):
                 policy.adapt_to(*pair, f"Agent {agent_id!r} of {source}")
         self.built = any(member.built for member in self.members)
         self.require_built()
+
+    def blueprint(self) -> Callable[[], Any]:
+        makers, seed = (
+            {key: p.blueprint() for key, p in self.policy_map.items()},
+            self.config["seed"],
+        )
+        return lambda: MultiAgentPolicy({key: make() for key, make in makers.items()}, seed=seed)
 
     def prepare_run(self, samples: bool) -> None:
         self._members.mapping.require_present()
@@ -364,7 +371,7 @@ class MultiAgentPolicy(Trainable):
         def apply() -> None:
             for key, policy in added.items():
                 policy.prepare_run(samples=False)
-                self._enrol(key, policy)
+                self.enrol(key, policy)
             self._apply(steps, state["runtime"])
             self._members.to_train = config["policies_to_train"]
             if not (mapping := AgentMapping.from_json(config["mapping"])).is_missing:

@@ -16,6 +16,7 @@ from kerasrl_cb.policies.export import export_policy
 from kerasrl_cb.policies.gradients import UpdateGuard
 from kerasrl_cb.policies.learning import Learning
 from kerasrl_cb.policies.optimizers import FusedAdam
+from kerasrl_cb.policies.replicas import policy_blueprint
 from kerasrl_cb.policies.settings import (
     Config,
     checked_config,
@@ -220,6 +221,9 @@ class Policy(Acting, Learning, Building, Trainable):
             )
         if not self.built:
             raise ValueError(f"{source} declares no spaces. Give them to it, or to the policy.")
+
+    def blueprint(self) -> Callable[[], Any]:
+        return policy_blueprint(self)
 
     def prepare_run(self, samples: bool) -> None:
         """Takes up changes made since the last run, such as frozen layers or `run_eagerly`."""

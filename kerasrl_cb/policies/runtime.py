@@ -32,6 +32,7 @@ class Runtime:
         self.optimized: Any = None
         self.is_trained = True
         self.replay: Any = None
+        self.followed_mapping: bytes | None = None
         self.generator: Any = None
 
     def get_state(self) -> dict[str, Any]:

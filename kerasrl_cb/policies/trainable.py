@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from kerasrl_cb.data.offline import is_recorded_data
+from kerasrl_cb.policies.replicas import Replicated
 from kerasrl_cb.policies.runtime import Runtime
 from kerasrl_cb.training.algorithm import Algorithm
 from kerasrl_cb.utils import arguments
@@ -20,7 +21,7 @@ from kerasrl_cb.utils.random import RandomStreams
 _STATE_KEY = "kerasrl_cb_state"
 
 
-class Trainable(keras.Model):
+class Trainable(Replicated, keras.Model):
     maps_agents = False
 
     def __init__(self, seed: int | None, **keras_arguments: Any) -> None:

@@ -82,11 +82,8 @@ class WorkerSet:
         """`function(model, item)` for each item, in order."""
         return (function(self._local.model, item) for item in items)
 
-    def get_state(self) -> Any:
-        return None
-
-    def start_afresh(self, state: Any) -> None:
-        """After a restore: drops the episodes in progress, and takes up `get_state`'s streams."""
+    def start_afresh(self) -> None:
+        """After a restore: drops the episodes in progress."""
         self._local.forget_episodes()
 
     def stop(self) -> None:

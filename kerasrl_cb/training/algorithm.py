@@ -20,6 +20,7 @@ from kerasrl_cb.callbacks.progress import Progress
 from kerasrl_cb.callbacks.tensorboard import write_episode_summaries
 from kerasrl_cb.data.offline import is_recorded_data
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
+from kerasrl_cb.sampling.ray_workers import RayWorkerSet
 from kerasrl_cb.sampling.worker import find_policy
 from kerasrl_cb.sampling.worker_set import WorkerSet
 from kerasrl_cb.training import checkpoints, results
@@ -81,8 +82,6 @@ class Algorithm:
         options = settings.worker_options(env, model.default_num_envs, shows_batches)
         workers = (model, options, self.callbacks, self.config, self.metrics.store)
         if settings.num_workers:
-            from kerasrl_cb.sampling.ray_workers import RayWorkerSet
-
             self.workers: WorkerSet = RayWorkerSet(
                 *workers, settings.worker_timeout_s, self._on_recreated
             )
@@ -169,7 +168,7 @@ class Algorithm:
             self.keras_hooks.fire("on_train_begin", {})
             if (epoch := private_api.take_restored_epoch(self.model)) is not None:
                 self.epoch, self._params["resumed"] = epoch, True
-                self.workers.start_afresh(None)
+                self.workers.start_afresh()
             self.model.update_schedules()
             self._logs: results.Logs = {}
 
@@ -282,7 +281,6 @@ class Algorithm:
             "stopped": bool(getattr(self.model, "stop_training", False)),
             "model": self.model.get_run_state(),
             "metrics": self.metrics.store.get_state(),
-            "workers": self.workers.get_state(),
             "callbacks": get_callback_states(self.callbacks),
         }
         keep = arguments.optional(arguments.positive_count)("keep", keep)
@@ -304,7 +302,7 @@ class Algorithm:
         self.model.stop_training = state["stopped"]
         self.metrics.store.set_state(state["metrics"])
         set_callback_states(self.callbacks, state["callbacks"])
-        self.workers.start_afresh(state["workers"])
+        self.workers.start_afresh()
         for policy_id, policy in list(self.model.policy_map.items()):
             if policy_id not in known:
                 self.fire("on_create_policy", policy_id=policy_id, policy=policy)

@@ -50,10 +50,10 @@ def read_variable(variable: tf.Variable) -> np.ndarray:
     return np.asarray(outputs[0]._numpy())
 
 
-def write_scalar(variable: tf.Variable, value: float) -> None:
-    """Assigns to a float32 scalar in a fraction of the time of `assign`."""
-    inputs = [variable.handle, _as_tensor(np.array(value, np.float32))]
-    attributes = ("dtype", tf.float32.as_datatype_enum)
+def write_variable(variable: tf.Variable, value: Any) -> None:
+    """Assigns a value of the right shape in a fraction of the time of `assign`."""
+    inputs = [variable.handle, _as_tensor(np.array(value, variable.dtype.as_numpy_dtype))]
+    attributes = ("dtype", variable.dtype.as_datatype_enum)
     execute.quick_execute("AssignVariableOp", 0, inputs, attributes, context.context())
 
 

@@ -1,0 +1,1 @@
+"""Speed and learning benchmarks. See docs/benchmarks.md."""

@@ -1,0 +1,1 @@
+"""One module per library. Each times a workload in a process of its own."""

@@ -1,0 +1,56 @@
+"""What the benchmark commands share: the peers' environment, child processes and saved results."""
+
+import json
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+OUTPUTS = ROOT / "outputs" / "benchmarks"
+PEER_ENVIRONMENT = Path(os.environ.get("PEER_VENV", ROOT / ".venv-peers"))
+
+
+def peer_python() -> str:
+    """The peers get a virtual environment of their own, made on first use."""
+    python, stamp = PEER_ENVIRONMENT / "bin" / "python", PEER_ENVIRONMENT / "installed"
+    if not stamp.exists():
+        venv.create(PEER_ENVIRONMENT, with_pip=True)
+        for packages in (["torch==2.13.0"], ["-r", str(ROOT / "benchmarks" / "peers.txt")]):
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        stamp.touch()
+    return str(python)
+
+
+def run_module(
+    module: str, *arguments: Any, peer: bool = False, variables: dict[str, str] | None = None
+) -> Any:
+    """Runs a module in a new process, and returns the JSON on its last line of output."""
+    command = [peer_python() if peer else sys.executable, "-m", module, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {})
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+class Results(dict[str, Any]):
+    """Written to disk at each change, so that an interrupted run keeps what it has measured."""
+
+    def __init__(self, name: str) -> None:
+        self.path = OUTPUTS / f"{name}.json"
+        super().__init__(json.loads(self.path.read_text()) if self.path.exists() else {})
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        OUTPUTS.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(json.dumps(self, indent=1))
+
+
+def write_table(name: str, header: list[str], rows: list[list[Any]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    (OUTPUTS / f"{name}.md").write_text(text)
+    print(text)

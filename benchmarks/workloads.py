@@ -1,0 +1,62 @@
+"""The speed workloads. Every library gets the same env, networks, batches and updates."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    env: str
+    num_envs: int
+    fragment: int
+    minibatch: int
+    passes: int
+    peers: tuple[str, ...]
+    target: float
+    hidden_units: tuple[int, ...] = (64, 64)
+    lstm: int = 0
+    num_workers: int = 0
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.num_envs * self.fragment
+
+    @property
+    def is_vector(self) -> bool:
+        return self.env in ("pong", "numpy-cartpole")
+
+
+BOTH = ("sb3", "sbx")
+WORKLOADS = {
+    "ppo-cartpole": Workload("PPO", "CartPole-v1", 8, 256, 64, 10, BOTH, 5),
+    "ppo-halfcheetah": Workload("PPO", "HalfCheetah-v5", 1, 2048, 64, 10, BOTH, 4),
+    "ppo-lstm": Workload("PPO", "CartPole-v1", 8, 128, 256, 10, ("sb3",), 5, lstm=64),
+    "ppo-multi-agent": Workload("PPO", "simple_spread", 8, 250, 500, 4, ("rllib",), 2.2),
+    "dqn-cartpole": Workload("DQN", "CartPole-v1", 1, 4, 64, 1, BOTH, 2),
+    "ppo-pong": Workload("PPO", "pong", 8, 128, 256, 4, ("sb3",), 1.8),
+    "ppo-wide": Workload("PPO", "numpy-cartpole", 1024, 32, 4096, 4, BOTH, 1.25),
+    "sac-pendulum": Workload("SAC", "Pendulum-v1", 1, 1, 256, 1, BOTH, 1.2, (256, 256)),
+    "ppo-cartpole-one-worker": Workload(
+        "PPO", "CartPole-v1", 8, 256, 64, 10, ("rllib",), 3, num_workers=1
+    ),
+}
+LEARNING_STARTS = 256
+TARGET_PERIOD = 1000
+
+
+def make_env(workload: Workload) -> Any:
+    """A vector env, or one copy of any other."""
+    if workload.env == "pong":
+        from ale_py.vector_env import AtariVectorEnv
+
+        return AtariVectorEnv("pong", workload.num_envs)
+    if workload.env == "numpy-cartpole":
+        return gym.make_vec("CartPole-v1", workload.num_envs, "vector_entry_point")
+    if workload.env == "simple_spread":
+        from mpe2 import simple_spread_v3
+
+        return simple_spread_v3.parallel_env()
+    return gym.make(workload.env)
