@@ -5,12 +5,23 @@ import os
 import subprocess
 import sys
 import venv
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
 OUTPUTS = ROOT / "outputs" / "benchmarks"
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1"
+)
 PEER_ENVIRONMENT = Path(os.environ.get("PEER_VENV", ROOT / ".venv-peers"))
+
+
+def on_all_cores(function: Callable[..., None], jobs: list[tuple[Any, ...]]) -> None:
+    """For jobs that are not timed, each of which runs a process with `ONE_THREAD`."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda job: function(*job), jobs))
 
 
 def peer_python() -> str:

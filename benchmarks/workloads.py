@@ -56,7 +56,7 @@ def make_env(workload: Workload) -> Any:
     if workload.env == "numpy-cartpole":
         return gym.make_vec("CartPole-v1", workload.num_envs, "vector_entry_point")
     if workload.env == "simple_spread":
-        from mpe2 import simple_spread_v3
+        from mpe2 import simple_spread_v4
 
-        return simple_spread_v3.parallel_env()
+        return simple_spread_v4.parallel_env()
     return gym.make(workload.env)

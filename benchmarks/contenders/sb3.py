@@ -71,8 +71,6 @@ def learn(library: Any, workload: Workload, stopwatch: Stopwatch) -> None:
         settings["target_update_interval"] = TARGET_PERIOD
         # As in ours: epsilon is at its floor after 10,000 steps.
         settings |= {"exploration_fraction": 1e-5, "exploration_final_eps": 0.02}
-        if library is not stable_baselines3:
-            network = {"n_units": workload.hidden_units[0]}
     if workload.lstm:
         cls, policy = sb3_contrib.RecurrentPPO, "MlpLstmPolicy"
         network["lstm_hidden_size"] = workload.lstm

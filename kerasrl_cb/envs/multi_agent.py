@@ -36,11 +36,10 @@ class DictEnvs(BaseEnv):
         env = self.envs[0]
         pair = []
         for name in ("observation_space", "action_space"):
-            by_agent, space = getattr(env, f"{name}s", None), getattr(env, name, None)
-            if isinstance(by_agent, Mapping) and agent_id in by_agent:
-                space = by_agent[agent_id]
-            elif callable(space):
+            if callable(space := getattr(env, name, None)):
                 space = None if agent_id is ANY_AGENT else space(agent_id)
+            elif agent_id in (by_agent := getattr(env, f"{name}s", None) or {}):
+                space = by_agent[agent_id]
             elif isinstance(space, Mapping) and agent_id in space.keys():  # noqa: SIM118
                 space = space[agent_id]
             pair.append(space)

@@ -51,12 +51,20 @@ class Building(PolicyPart):
         """Mixins complete the networks here, each calling `super()` first."""
 
     @property
+    def _knows_spaces(self) -> bool:
+        return hasattr(self, "action_layout")
+
+    @property
     def observation_space(self) -> Any:
-        return self.observation_layout.space if self.built else self.config["observation_space"]
+        return (
+            self.observation_layout.space
+            if self._knows_spaces
+            else self.config["observation_space"]
+        )
 
     @property
     def action_space(self) -> Any:
-        return self.action_layout.space if self.built else self.config["action_space"]
+        return self.action_layout.space if self._knows_spaces else self.config["action_space"]
 
     def adapt_to(
         self, observation_space: Any, action_space: Any, source: str, guessed: bool = False

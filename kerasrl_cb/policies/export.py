@@ -15,7 +15,6 @@ from kerasrl_cb.sampling import runners
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike, publish, quiet_stderr, replacing, scratch_beside
-from kerasrl_cb.utils.private_api import with_autograph
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 FORMATS = {"tf_saved_model": "", "litert": ".tflite", "onnx": ".onnx"}
@@ -50,10 +49,8 @@ def _with_parameters(function: Callable[..., Any], specs: dict[str, Any]) -> Any
 class _Endpoints:
     """The weights are constants in the graph, so a SavedModel changes in a single rename."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Any, shares_constants: bool) -> None:
         self._policy, self._serving = policy, policy.serving(False)
-        step = self._serving.step
-        self._step = with_autograph(step) if policy.needs_autograph else step
         observations = policy.observation_layout
         self.specs: dict[str, Any] = {
             "observations": tree_map(
@@ -71,11 +68,11 @@ class _Endpoints:
             "seed": tf.TensorSpec(None, tf.int32),
         } | self.specs
 
-        self._frozen: list[tuple[keras.Variable, tf.Tensor]] = []
+        self._frozen: list[tuple[keras.Variable, Any]] = []
         read = {id(v) for v in self.nested(self.sample_specs).get_concrete_function().variables}
-        self._frozen = [
-            (v, tf.constant(v.numpy())) for v in policy.variables if id(v.value) in read
-        ]
+        # Endpoints share a captured tensor, but the ONNX converter would take it for an input.
+        freeze = tf.constant if shares_constants else np.asarray
+        self._frozen = [(v, freeze(v.numpy())) for v in policy.variables if id(v.value) in read]
 
     def _act(self, given: dict[str, Any]) -> tuple[Tree, list[tf.Tensor]]:
         policy = self._policy
@@ -86,7 +83,7 @@ class _Endpoints:
             shape = (tf.shape(tree_leaves(columns["obs"])[0])[0], policy.noise_size)
             columns["noise"] = tf.random.stateless_uniform(shape, seed)
         with keras.StatelessScope(self._frozen):
-            outputs = self._step(columns)
+            outputs = self._serving.step(columns)
         actions = tree_map(
             lambda f, x: tf.cast(x, f.dtype), policy.action_layout.tree, outputs["env_actions"]
         )
@@ -200,7 +197,7 @@ def export_policy(policy: Any, filepath: PathLike, format: str) -> None:
     policy.require_built()
     if policy.is_customized("compute_actions"):
         raise ValueError(f"{type(policy).__name__} acts in Python, so it cannot be exported.")
-    endpoints, path = _Endpoints(policy), Path(filepath).resolve()
+    endpoints, path = _Endpoints(policy, format == "tf_saved_model"), Path(filepath).resolve()
     if format == "tf_saved_model":
         _write_saved_model(endpoints, path)
         return

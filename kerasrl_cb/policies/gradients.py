@@ -24,6 +24,8 @@ class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
 
     def __init__(self, policy: Any, pairs: list[tuple[Any, Any]], norm: tf.Tensor) -> None:
         self._policy, self._pairs = policy, pairs
+        limit = policy.config["grad_clip"]
+        self._shrink = None if limit is None else limit / tf.maximum(norm, limit)
         self.norm = norm
         self.is_finite = tf.math.is_finite(norm)
 
@@ -34,7 +36,10 @@ class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
         if isinstance(index, slice):
             return list(self)[index]
         gradient, variable = self._pairs[index]
-        return tf.where(self.is_finite, gradient, tf.zeros_like(gradient)), variable
+        return tf.where(self.is_finite, self._clipped(gradient), tf.zeros_like(gradient)), variable
+
+    def _clipped(self, gradient: tf.Tensor) -> tf.Tensor:
+        return gradient if self._shrink is None else gradient * self._shrink
 
     def __iter__(self) -> Iterator[tuple[tf.Tensor, keras.Variable]]:
         return (self[index] for index in range(len(self)))
@@ -43,12 +48,17 @@ class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
         """Has the policy's optimizer take its step, unless a gradient is not finite."""
         optimizer = self._policy.optimizer
         gradients, variables = map(list, zip(*self._pairs, strict=True))
+
+        def step() -> None:
+            # Clipping in here lets XLA fuse it with the update.
+            optimizer.apply(list(map(self._clipped, gradients)), variables)
+
         self._policy.update_guard.applies_safely = True
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             # It skips by itself, and must see the overflow to lower its scale.
-            optimizer.apply(gradients, variables)
+            step()
         else:
-            tf.cond(self.is_finite, lambda: optimizer.apply(gradients, variables), lambda: None)
+            tf.cond(self.is_finite, step, lambda: None)
 
 
 def compute_gradients(
@@ -74,9 +84,6 @@ def compute_gradients(
     parts = [gradient for gradient, _ in pairs if not is_small(gradient)]
     parts += [join_flat(small)] if small else []
     norm = tf.sqrt(tf.add_n([tf.reduce_sum(part * part) for part in parts])) / scale
-    if (limit := policy.config["grad_clip"]) is not None:
-        shrink = limit / tf.maximum(norm, limit)
-        pairs = [(gradient * shrink, variable) for gradient, variable in pairs]
     gradients = Gradients(policy, pairs, tf.where(tf.math.is_finite(loss), norm, float("nan")))
     policy.update_guard.skips.assign_add(tf.cast(~gradients.is_finite, tf.int64), read_value=False)
     return gradients

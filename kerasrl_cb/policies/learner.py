@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from kerasrl_cb.data.minibatches import plan_minibatches, power_of_two_above
 from kerasrl_cb.policies.programs import Columns, EagerProgram, Program
-from kerasrl_cb.utils.private_api import with_autograph
 from kerasrl_cb.utils.trees import tree_items
 
 # A loss that ignores `mask` gets no padding, so each new batch size would compile again.
@@ -36,9 +35,7 @@ class Learner:
     ) -> None:
         """`shape` is the rows per minibatch, or None for all, and the passes over a batch."""
         self._policy = policy
-        self._step = (
-            with_autograph(step) if policy.needs_autograph and not policy.run_eagerly else step
-        )
+        self._step = step
         self._size, self._passes = shape
         self._run = policy.config["max_seq_len"] if policy.initial_memory() else 1
         self._exact_sizes: set[int] = set()

@@ -206,9 +206,7 @@ class Learning(PolicyPart):
         if key not in self._runtime.compiled:
             example = tree_map(lambda leaf: leaf[:1].copy(), columns)
             self._runtime.compiled[key] = (
-                EagerRunner(score, example)
-                if self.run_eagerly
-                else GraphRunner(score, example, self.needs_autograph)
+                EagerRunner(score, example) if self.run_eagerly else GraphRunner(score, example)
             )
         result = self._runtime.compiled[key](leaves)
         return float(np.mean(result["loss"])), result["logp"]

@@ -24,7 +24,7 @@ from kerasrl_cb.policies.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.policies.settings import Setting
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.arguments import boolean, fraction, non_negative, optional, positive
-from kerasrl_cb.utils.private_api import read_variable, write_variable
+from kerasrl_cb.utils.private_api import read_scalar, write_variable
 from kerasrl_cb.utils.trees import Tree, tree_length, tree_map, tree_rows
 
 __all__ = [
@@ -42,7 +42,7 @@ _KL_COEFF_RANGE = (1e-6, 1e4)
 
 
 def _read(variable: keras.Variable) -> float:
-    return float(read_variable(variable.value))
+    return read_scalar(variable.value)
 
 
 def _rate_owners(optimizer: Any) -> list[Any]:

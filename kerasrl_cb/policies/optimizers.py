@@ -42,45 +42,47 @@ class FusedAdam(AdamInOneStep):
         ]
         self._built_for = lambda: variables
 
-    def _step(
-        self, gradient: tf.Tensor, moments: list[Any], rate: tf.Tensor, live: Any = None
-    ) -> tf.Tensor:
-        momentum, velocity = moments
-        first, second = 1 - self.beta_1, 1 - self.beta_2
-        if live is not None:
-            first, second, rate = first * live, second * live, rate * live
-        new_momentum = momentum.value + (gradient - momentum.value) * first
-        new_velocity = velocity.value + (gradient * gradient - velocity.value) * second
-        momentum.value.assign(new_momentum, read_value=False)
-        velocity.value.assign(new_velocity, read_value=False)
-        return rate * new_momentum / (tf.sqrt(new_velocity) + self.epsilon)
-
     def update_all(self, gradients: list[Any], variables: list[Any], learning_rate: Any) -> None:
-        step = tf.cast(self.iterations + 1, tf.float32)
-        rate = (
-            tf.cast(learning_rate, tf.float32)
-            * tf.sqrt(1 - self.beta_2**step)
-            / (1 - self.beta_1**step)
-        )
+        step, rate = tf.cast(self.iterations + 1, tf.float32), tf.cast(learning_rate, tf.float32)
+        powers = self.beta_1**step, self.beta_2**step
         given = {id(v): tf.convert_to_tensor(g) for g, v in zip(gradients, variables, strict=True)}
         large = [v for v in self._built_for() if not is_small(v)]
-        for variable, moments in zip(large, self.moments[1:], strict=True):
+        for variable, (momentum, velocity) in zip(large, self.moments[1:], strict=True):
             if id(variable) in given:
-                variable.value.assign_sub(
-                    self._step(given[id(variable)], moments, rate), read_value=False
+                # One pass over memory, with or without XLA.
+                tf.raw_ops.ResourceApplyAdam(
+                    var=variable.value.handle,
+                    m=momentum.value.handle,
+                    v=velocity.value.handle,
+                    beta1_power=powers[0],
+                    beta2_power=powers[1],
+                    lr=rate,
+                    beta1=self.beta_1,
+                    beta2=self.beta_2,
+                    epsilon=self.epsilon,
+                    grad=given[id(variable)],
                 )
-
         if small := [v for v in self._built_for() if is_small(v)]:
-            sizes, has_gradient = (
-                [math.prod(v.shape) for v in small],
-                [id(v) in given for v in small],
-            )
-            # A weight without a gradient keeps its value and its moments.
-            live = None if all(has_gradient) else np.repeat(np.float32(has_gradient), sizes)
-            joined = join_flat(
-                [given[id(v)] if id(v) in given else tf.zeros(v.shape) for v in small]
-            )
-            changes = tf.split(self._step(joined, self.moments[0], rate, live), sizes)
-            for variable, change in zip(small, changes, strict=True):
-                if id(variable) in given:
-                    variable.value.assign_sub(tf.reshape(change, variable.shape), read_value=False)
+            self._update_together(small, given, rate * tf.sqrt(1 - powers[1]) / (1 - powers[0]))
+
+    def _update_together(
+        self, variables: list[Any], given: dict[int, tf.Tensor], rate: tf.Tensor
+    ) -> None:
+        sizes, has_gradient = (
+            [math.prod(v.shape) for v in variables],
+            [id(v) in given for v in variables],
+        )
+        gradient = join_flat(
+            [given[id(v)] if id(v) in given else tf.zeros(v.shape) for v in variables]
+        )
+        # A weight without a gradient keeps its moments.
+        live: Any = 1.0 if all(has_gradient) else np.repeat(np.float32(has_gradient), sizes)
+        momentum, velocity = (moment.value for moment in self.moments[0])
+        new_momentum = momentum + (gradient - momentum) * (live * (1 - self.beta_1))
+        new_velocity = velocity + (gradient * gradient - velocity) * (live * (1 - self.beta_2))
+        momentum.assign(new_momentum, read_value=False)
+        velocity.assign(new_velocity, read_value=False)
+        changes = tf.split(rate * new_momentum / (tf.sqrt(new_velocity) + self.epsilon), sizes)
+        for variable, change in zip(variables, changes, strict=True):
+            if id(variable) in given:
+                variable.value.assign_sub(tf.reshape(change, variable.shape), read_value=False)

@@ -29,8 +29,10 @@ from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version
 from kerasrl_cb.utils.files import PathLike
+from kerasrl_cb.utils.private_api import with_autograph
 
 _KERAS_ARGUMENTS = ("name", "dtype", "trainable")
+_TRACED_METHODS = ("action_distribution", "compute_loss", "train_step", "value_loss")
 # A subclass's constructor may fix some settings and hide others, so saved ones go around it.
 _saved_settings: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar(
     "saved_settings", default=None
@@ -61,6 +63,12 @@ class Policy(Acting, Learning, Building, Trainable):
     noise_size = 0
     policy_id = DEFAULT_POLICY_ID
     _num_states = _torsos_made = 0
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in () if cls.__module__.startswith("kerasrl_cb.") else _TRACED_METHODS:
+            if inspect.isfunction(method := vars(cls).get(name)):
+                setattr(cls, name, with_autograph(method))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls, *args, **kwargs)
@@ -183,10 +191,6 @@ class Policy(Acting, Learning, Building, Trainable):
         return self.is_customized("action_distribution") or not self.is_customized(
             "compute_actions"
         )
-
-    @property
-    def needs_autograph(self) -> bool:
-        return not type(self).__module__.startswith("kerasrl_cb.")
 
     @property
     def default_num_envs(self) -> int:

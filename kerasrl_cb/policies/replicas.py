@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from kerasrl_cb.policies.runtime import PolicyPart
-from kerasrl_cb.utils.private_api import all_layers, read_variable, write_variable
+from kerasrl_cb.utils.private_api import VariableReader, all_layers, write_variable
 
 Pack = Callable[[Any, str], bytes]
 
@@ -52,8 +52,11 @@ class Replicated(PolicyPart):
             compiled = policy._runtime.compiled
             if "blueprint" not in compiled:
                 compiled["blueprint"] = pack(policy_blueprint(policy), f"The policy {key!r}")
+            # Ray copies these as it stores them.
             weights = (
-                [read_variable(w.value).copy() for w in policy.weights] if policy.built else None
+                VariableReader([weight.value for weight in policy.weights])()
+                if policy.built
+                else None
             )
             update["policies"][key] = (
                 compiled["blueprint"],

@@ -172,10 +172,21 @@ def declared_settings(cls: type) -> dict[str, Setting]:
     return declared
 
 
+def _algorithms() -> list[type]:
+    registered = keras.saving.get_custom_objects().items()
+    return [
+        cls
+        for name, cls in registered
+        if name.startswith("kerasrl_cb>") and hasattr(cls, "settings")
+    ]
+
+
 def checked_config(cls: type, given: Mapping[str, Any]) -> Config:
     declared = declared_settings(cls)
     for name in given.keys() - declared.keys():
         advice = suggestion(_KNOWN_AS[name] if _KNOWN_AS.get(name) in declared else name, declared)
+        if owners := [a.__name__ for a in _algorithms() if name in declared_settings(a)]:
+            advice = f"It belongs to {', '.join(owners)}. {advice}"
         raise TypeError(f"{cls.__name__} has no setting `{name}`. {advice}")
     return Config({n: s.check(n, given.get(n, s.default)) for n, s in declared.items()})
 

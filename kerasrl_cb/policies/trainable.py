@@ -176,10 +176,12 @@ class Trainable(Replicated, keras.Model):
             super().load_weights(str(filepath), skip_mismatch=skip_mismatch, **options)
         except BaseException as error:
             self.set_state(before)
-            if isinstance(error, zipfile.BadZipFile):
-                raise ValueError(f"{filepath} is truncated or is not a `.keras` file.") from error
-            error.add_note(f"Raised while loading {filepath}. The policy is as it was.")
-            raise
+            if not isinstance(error, ValueError | zipfile.BadZipFile):
+                raise
+            raise ValueError(
+                f"{filepath} is truncated, or does not match this policy's settings and encoder. "
+                f"The policy is as it was. The cause: {error}"
+            ) from error
         for policy in self.policy_map.values():
             policy.forget_frozen_constants()
 

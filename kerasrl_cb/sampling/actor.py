@@ -36,7 +36,7 @@ class Compiled:
         if policy.run_eagerly:
             self.live, self._variables = runners.EagerRunner(function, self._example), None
             return
-        self.live = runners.GraphRunner(function, self._example, policy.needs_autograph)
+        self.live = runners.GraphRunner(function, self._example)
         read = {id(variable) for variable in self.live.concrete.variables}
         self._variables = [variable for variable in policy.variables if id(variable.value) in read]
         if not runners.HAS_LITERT or runners.has_convolution(self.live.concrete):
@@ -56,8 +56,7 @@ class Compiled:
             return None
         example = tree_map(lambda leaf: pad_rows(leaf, rows), self._example)
         try:
-            autograph = self._policy.needs_autograph
-            return runners.LiteRunner(self._function, example, self._variables, autograph)
+            return runners.LiteRunner(self._function, example, self._variables)
         except Exception as error:
             _logger.info("Acting in TensorFlow, since LiteRT cannot run this model: %s", error)
             self._variables = None

@@ -13,6 +13,8 @@ from kerasrl_cb.sampling.episode import AgentHistory
 from kerasrl_cb.sampling.sampler import Sampler
 from kerasrl_cb.utils.trees import Tree, tree_rows
 
+_FEW_ENVS = 64
+
 
 class LockstepSampler(Sampler):
     def __init__(self, worker: Any, num_timesteps: int) -> None:
@@ -151,6 +153,10 @@ class LockstepSampler(Sampler):
             self.collector.end_track(self.collector.tracks_of(episode).live[AGENT_ID])
 
     def _estimate_values(self, policy_id: str, slots: np.ndarray) -> np.ndarray:
+        # With few envs, a call for all of them is cheaper than another traced size.
+        if self.env.num_envs > _FEW_ENVS >= len(slots):
+            rows = np.resize(slots, _FEW_ENVS)
+            return self._actor.values(self.buffers.inputs(rows), steady=True)[: len(slots)]
         return self._actor.values(self.buffers.inputs(None), steady=True)[slots]
 
     def _steps_into_episode(self, index: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasrl_cb.utils.files import quiet_stderr
-from kerasrl_cb.utils.private_api import FlatCall, read_variable, with_autograph
+from kerasrl_cb.utils.private_api import FlatCall, VariableReader
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
@@ -39,13 +39,12 @@ class EagerRunner:
 class GraphRunner:
     """One trace for any number of rows. It reads the live weights."""
 
-    def __init__(self, function: Function, example: Tree, autograph: bool) -> None:
+    def __init__(self, function: Function, example: Tree) -> None:
         def flat(*leaves: tf.Tensor) -> list[tf.Tensor]:
-            outputs = converted(tree_like(example, leaves))
+            outputs = function(tree_like(example, leaves))
             self._template = tree_map(lambda _: None, outputs)
             return tree_leaves(outputs)
 
-        converted = with_autograph(function) if autograph else function
         specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in tree_leaves(example)]
         self.concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
         self._call = FlatCall(self.concrete)
@@ -78,20 +77,15 @@ class LiteRunner:
     """
 
     def __init__(
-        self,
-        function: Function,
-        example: Tree,
-        variables: Sequence[keras.Variable],
-        autograph: bool,
+        self, function: Function, example: Tree, variables: Sequence[keras.Variable]
     ) -> None:
         inputs = tree_leaves(example)
-        converted = with_autograph(function) if autograph else function
 
         def flat(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
             weights = list(zip(variables, tensors[len(inputs) :], strict=True))
             with keras.StatelessScope(weights) as scope:
                 before = [scope.get_current_value(variable) for variable in variables]
-                outputs = converted(tree_like(example, tensors[: len(inputs)]))
+                outputs = function(tree_like(example, tensors[: len(inputs)]))
             if any(
                 scope.get_current_value(v) is not b for v, b in zip(variables, before, strict=True)
             ):
@@ -113,15 +107,16 @@ class LiteRunner:
         given, taken = signature.get_input_details(), signature.get_output_details()
         indices = [given[f"in{index}"]["index"] for index in range(len(specs))]
         self._inputs = indices[: len(inputs)]
-        self._weights = list(zip(indices[len(inputs) :], [v.value for v in variables], strict=True))
+        self._weights = indices[len(inputs) :]
+        self._read_weights = VariableReader([variable.value for variable in variables])
         self._outputs = [taken[f"out{index}"]["index"] for index in range(len(taken))]
         is_flat = not any(self._template.values())
         self._names = sorted(self._template) if is_flat else None
         self.is_stale = True
 
     def load_weights(self) -> None:
-        for index, variable in self._weights:
-            self._interpreter.set_tensor(index, read_variable(variable))
+        for index, value in zip(self._weights, self._read_weights(), strict=True):
+            self._interpreter.set_tensor(index, value)
         self.is_stale = False
 
     def __call__(self, leaves: Sequence[np.ndarray]) -> Tree:

@@ -174,7 +174,7 @@ class Layout:
     def unstack(self, batch: Tree) -> list[Any]:
         """A batch as single values that an env may keep or change."""
         columns = [
-            array.tolist() if isinstance(leaf.space, spaces.Discrete) else _copied_rows(array)
+            list(array) if isinstance(leaf.space, spaces.Discrete) else _copied_rows(array)
             for leaf, array in zip(self.leaves, tree_leaves(batch), strict=True)
         ]
         if self.is_flat:

@@ -14,6 +14,7 @@ from kerasrl_cb.callbacks.checkpoint import (
     in_firing_order,
     set_callback_states,
 )
+from kerasrl_cb.callbacks.hooks import HOOK_ARGUMENTS
 from kerasrl_cb.callbacks.keras_bridge import KerasHooks, release_resources
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.callbacks.progress import Progress
@@ -131,9 +132,8 @@ class Algorithm:
         self._abort() if error_type else self.stop()
 
     def fire(self, name: str, **given: Any) -> None:
-        self.hooks.fire(
-            name, {"algorithm": self, "trainer": self, "metrics_logger": self.metrics, **given}
-        )
+        given |= {"algorithm": self, "trainer": self, "metrics_logger": self.metrics}
+        self.hooks.fire(name, {key: given[key] for key in HOOK_ARGUMENTS[name]})
 
     def _on_recreated(self, indices: list[int], task: str) -> None:
         if task == "offline":

@@ -32,7 +32,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         items = [_encode(item, arrays) for item in value]
         return {"tuple": items} if isinstance(value, tuple) else items
     if isinstance(value, np.generic):
-        return value.item()
+        return {"scalar": [value.dtype.str, value.item()]}
     if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(
@@ -45,6 +45,8 @@ def _decode(value: Any, arrays: Any) -> Any:
     match value:
         case {"array": name}:
             return arrays[name]
+        case {"scalar": [dtype, item]}:
+            return np.array(item, dtype)[()]
         case {"dict": items}:
             return {_decode(key, arrays): _decode(item, arrays) for key, item in items}
         case {"tuple": items}:

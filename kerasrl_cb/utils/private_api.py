@@ -1,5 +1,6 @@
 """Every use of TensorFlow's and Keras's private names. `tests/utils` pins their behaviour."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.callbacks.monitor_callback import MonitorCallback
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
+
+autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("kerasrl_cb"),)
+
+# Naming the device spares each new tensor a placement that costs more than the copy.
+_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+
+def _execute(name: str, inputs: list[Any], attributes: tuple[Any, ...], outputs: int) -> list[Any]:
+    return execute.quick_execute(name, outputs, inputs, attributes, context.context())
 
 
 class FlatCall:
@@ -25,36 +37,41 @@ class FlatCall:
         self._name = function.name.decode()
         self._captures = list(function.captured_inputs)
         self._num_outputs = len(function.outputs)
-        self._context = context.context()
-        options = self._context.function_call_options.as_attrs()
+        options = context.context().function_call_options.as_attrs()
         self._attributes = tuple(item for pair in options.items() for item in pair)
 
     def __call__(self, arguments: Sequence[Any]) -> list[np.ndarray]:
-        tensors = [_as_tensor(x) if isinstance(x, np.ndarray) else x for x in arguments]
-        outputs = execute.quick_execute(
-            self._name, self._num_outputs, tensors + self._captures, self._attributes, self._context
+        tensors = [EagerTensor(x, _HOST) if isinstance(x, np.ndarray) else x for x in arguments]
+        outputs = _execute(
+            self._name, tensors + self._captures, self._attributes, self._num_outputs
         )
         return [output.numpy() for output in outputs]
 
 
-def _as_tensor(array: np.ndarray) -> tf.Tensor:
-    return EagerTensor(array, context.context().device_name)
+class VariableReader:
+    """Gives views of the variables' memory, to be copied before the variables next change."""
+
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        self._handles = [variable.handle for variable in variables]
+        dtypes = [variable.dtype.as_datatype_enum for variable in variables]
+        self._attributes = ("N", len(dtypes), "dtypes", dtypes)
+
+    def __call__(self) -> list[np.ndarray]:
+        if not (count := len(self._handles)):
+            return []
+        values = _execute("_ReadVariablesOp", self._handles, self._attributes, count)
+        return [np.asarray(value._numpy()) for value in values]
 
 
-def read_variable(variable: tf.Variable) -> np.ndarray:
-    """A view of the variable's memory, to be copied before the variable next changes."""
-    attributes = ("dtype", variable.dtype.as_datatype_enum)
-    outputs = execute.quick_execute(
-        "ReadVariableOp", 1, [variable.handle], attributes, context.context()
-    )
-    return np.asarray(outputs[0]._numpy())
+def read_scalar(variable: tf.Variable) -> float:
+    return float(VariableReader([variable])()[0])
 
 
 def write_variable(variable: tf.Variable, value: Any) -> None:
     """Assigns a value of the right shape in a fraction of the time of `assign`."""
-    inputs = [variable.handle, _as_tensor(np.array(value, variable.dtype.as_numpy_dtype))]
-    attributes = ("dtype", variable.dtype.as_datatype_enum)
-    execute.quick_execute("AssignVariableOp", 0, inputs, attributes, context.context())
+    dtype = variable.dtype
+    inputs = [variable.handle, EagerTensor(np.array(value, dtype.as_numpy_dtype), _HOST)]
+    _execute("AssignVariableOp", inputs, ("dtype", dtype.as_datatype_enum), 0)
 
 
 class AdamInOneStep(keras.optimizers.Adam):
@@ -70,8 +87,20 @@ class AdamInOneStep(keras.optimizers.Adam):
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a user's code branch on tensors. Ours does not, and traces faster without."""
-    return autograph_api.convert(recursive=True)(function)
+    """Lets a user's traced code branch on tensors. Ours does not, and traces faster without."""
+
+    @functools.wraps(function)
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        return _call_converted(function, args, kwargs)
+
+    return converted
+
+
+def _call_converted(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if tf.executing_eagerly():
+        return function(*args, **kwargs)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph_api.convert(recursive=True, conversion_ctx=enabled)(function)(*args, **kwargs)
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:

@@ -1,0 +1,1 @@
+"""Run one from the repository root, as in `python -m examples.quickstart`."""

@@ -1,0 +1,55 @@
+"""Fails here first when TensorFlow or Keras changes a private name that the package uses."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasrl_cb.utils import private_api
+
+
+def test_calls_reads_and_writes():
+    variable = tf.Variable([1.0, 2.0])
+    function = tf.function(lambda x: [x * variable, x + 1]).get_concrete_function(
+        tf.TensorSpec((2,))
+    )
+    private_api.write_variable(variable, [3, 4])
+    assert private_api.VariableReader([variable])()[0].tolist() == [3, 4]
+    assert np.array(private_api.FlatCall(function)([np.float32([2, 2])])).tolist() == [
+        [6, 8],
+        [3, 3],
+    ]
+
+
+def test_autograph_converts_a_branch():
+    def sign(x):
+        if x > 0:
+            return 1
+        return -1
+
+    traced = tf.function(lambda x: private_api.with_autograph(sign)(x), autograph=False)
+    assert traced(tf.constant(-2)) == -1
+
+
+def test_adam_hands_over_all_gradients_after_clipping():
+    class Spy(private_api.AdamInOneStep):
+        def update_all(self, gradients, variables, learning_rate):
+            variables[0].assign(gradients[0])
+
+    variable = keras.Variable(0.0)
+    Spy(clipvalue=1.0).apply([tf.constant(5.0)], [variable])
+    assert float(variable) == 1
+
+
+def test_keras_internals(tmp_path):
+    inner = keras.layers.Dense(1)
+    model = keras.Sequential([keras.Sequential([inner])])
+    assert inner in private_api.all_layers(model)
+    assert private_api.take_restored_epoch(model) is None
+    stopping = keras.callbacks.EarlyStopping(mode="max")
+    private_api.resolve_monitor_direction(stopping)
+    assert private_api.is_monitor(stopping) and stopping.monitor_op(2, 1)
+    board = keras.callbacks.TensorBoard(tmp_path)
+    board.set_model(model)
+    assert isinstance(
+        private_api.tensorboard_writer(board, validation=True), tf.summary.SummaryWriter
+    )
