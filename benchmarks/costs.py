@@ -1,4 +1,4 @@
-"""What callbacks, start-up, prediction, memory and remote workers cost. Each runs in its own process.
+"""What callbacks, start-up, prediction, memory and workers cost, each in a new process.
 
 python -m benchmarks.costs [NAME ...]
 """

@@ -1,6 +1,18 @@
-"""A bonus for novel states leads PPO up MountainCar's hill, where rewards give no hint."""
+"""A bonus for novel states leads PPO up MountainCar's hill, where rewards give no hint.
+
+The running normalisers are off, since with them PPO finds this goal by itself.
+"""
+
+import gymnasium as gym
+import numpy as np
 
 import kerasrl_cb as rl
+
+
+def mountain_car():
+    return gym.wrappers.RescaleObservation(
+        gym.make("MountainCar-v0"), np.float32(-1), np.float32(1)
+    )
 
 
 class Goals(rl.DefaultCallbacks):
@@ -13,8 +25,9 @@ class Goals(rl.DefaultCallbacks):
 def main(epochs=10, steps_per_epoch=10_000, seed=0, with_bonus=True, verbose="auto"):
     goals, bonus = Goals(), rl.callbacks.RE3UpdateCallbacks(embeds_dim=32, k_nn=10, beta=0.5)
     callbacks = [goals, bonus] if with_bonus else [goals]
-    history = rl.PPO(seed=seed).fit(
-        "MountainCar-v0",
+    policy = rl.PPO(normalize_observations=False, normalize_rewards=False, seed=seed)
+    history = policy.fit(
+        mountain_car,
         epochs=epochs,
         steps_per_epoch=steps_per_epoch,
         callbacks=callbacks,

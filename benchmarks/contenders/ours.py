@@ -22,7 +22,7 @@ def make_policy(workload: Workload, seed: int = 0) -> rl.Policy:
         settings |= {"train_batch_size": workload.minibatch, "gradient_steps": workload.passes}
         settings["learning_starts"] = LEARNING_STARTS
     if workload.algorithm == "DQN":
-        settings |= {"double_q": False, "dueling": False, "n_step": 1, "lr_schedule": None}
+        settings |= {"double_q": False, "dueling": False, "normalize_observations": False}
         settings["target_network_update_freq"] = TARGET_PERIOD
     if workload.lstm:
         # The peer gives actor and critic an LSTM each.

@@ -45,7 +45,9 @@ Listener = Callable[[dict[str, Any]], Any]
 
 def _info_listener(name: str, function: Callable[..., Any]) -> Listener:
     def listen(arguments: dict[str, Any]) -> None:
-        info = {key: arguments.get(source) for key, source in _INFO_KEYS[name].items()}
+        info: dict[str, Any] = {
+            key: arguments.get(source) for key, source in _INFO_KEYS[name].items()
+        }
         if info.get("all_pre_batches"):
             info["pre_batch"] = info["all_pre_batches"][info["agent_id"]]
         function(info)
@@ -182,7 +184,7 @@ class DefaultCallbacks(keras.callbacks.Callback):
 
     @_hook(_EPISODE + " prev_episode_chunks")
     def on_episode_end(self, **kwargs: Any) -> None:
-        """The episode is over and its env not yet reset. If the env raised, `episode` is the error."""
+        """The episode is over, its env not yet reset. If the env raised, `episode` is the error."""
 
     @_hook("worker env_runner samples")
     def on_sample_end(self, **kwargs: Any) -> None:

@@ -23,8 +23,17 @@ def _is_real(value: Any) -> bool:
     return value is not None and bool(value == value)
 
 
-def _watches_a_value(callback: Any) -> bool:
-    return private_api.is_monitor(callback) and getattr(callback, "save_best_only", True)
+def _set_direction(callback: Any) -> None:
+    name = callback.monitor.removeprefix("val_").rpartition("/")[2]
+    if callback.mode == "auto" and name.startswith(("episode_return", "episode_reward")):
+        callback.mode = "max"
+    elif callback.mode == "auto" and (name.endswith("loss") or not _compares_values(callback)):
+        callback.mode = "min"
+    private_api.resolve_monitor_direction(callback)
+
+
+def _compares_values(monitor: Any) -> bool:
+    return getattr(monitor, "save_best_only", True)
 
 
 class _Monitor:
@@ -33,12 +42,6 @@ class _Monitor:
     def __init__(self, callback: Any) -> None:
         self.callback = callback
         self._warned = False
-        name = callback.monitor.removeprefix("val_").rpartition("/")[2]
-        if callback.mode == "auto" and name.startswith(("episode_return", "episode_reward")):
-            callback.mode = "max"
-        elif callback.mode == "auto" and name.endswith("loss"):
-            callback.mode = "min"
-        private_api.resolve_monitor_direction(callback)
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         if _is_real(logs.get(self.callback.monitor)):
@@ -96,7 +99,9 @@ def _adapted_hooks(callback: Any) -> dict[str, Callable[..., None]]:
     ):
         del hooks["on_train_batch_end"]
 
-    if _watches_a_value(callback):
+    if private_api.is_monitor(callback):
+        _set_direction(callback)
+    if private_api.is_monitor(callback) and _compares_values(callback):
         monitor = _Monitor(callback)
         for name in hooks.keys() & {"on_train_batch_end", "on_epoch_end"}:
             hooks[name] = getattr(monitor, name)

@@ -15,7 +15,11 @@ from kerasrl_cb.utils import arguments
 Key = tuple[Any, ...]
 # Episode figures rest on at least this many episodes, once there have been so many.
 EPISODE_WINDOW = 100
-_REDUCERS = {"mean": lambda values: math.fsum(values) / len(values), "min": min, "max": max}
+_REDUCERS: dict[str, Any] = {
+    "mean": lambda values: math.fsum(values) / len(values),
+    "min": min,
+    "max": max,
+}
 _KINDS = (*_REDUCERS, "ema", "sum", "lifetime_sum", "item", "item_series")
 
 
@@ -86,7 +90,7 @@ def _place(tree: dict[Any, Any], key: Key, value: Any) -> None:
 
 
 class MetricsStore:
-    """Everything that one run has measured. A remote worker's store is replayed into the driver's."""
+    """All that one run has measured. A remote worker's is replayed into the driver's."""
 
     def __init__(self, *, keeps_journal: bool = False) -> None:
         self.series: dict[Key, _Series] = {}

@@ -15,7 +15,7 @@ _FRAGMENTS_PER_FILE = 2_000
 
 
 class SampleRecorder(DefaultCallbacks):
-    """Records the samples of `fit`, or of `evaluate`, for `rl.load_samples`. Validation is left out.
+    """Records the samples of `fit` or `evaluate`, but not of validation, for `load_samples`.
 
     Files are added beside any that are there, at each epoch's end and whenever 16 MB have built
     up. With several policies, each gets a folder named after it.

@@ -35,7 +35,7 @@ class ReplayBuffer:
         seed: an integer or a NumPy generator.
 
     >>> buffer = ReplayBuffer(100, n_step=2, gamma=0.5)
-    >>> buffer.add(SampleBatch(obs=[0, 1], new_obs=[1, 2], rewards=[1.0, 1.0], dones=[False, False]))
+    >>> buffer.add(SampleBatch(obs=[0, 1], new_obs=[1, 2], rewards=[1.0, 1.0], dones=[0, 0]))
     >>> buffer.sample(1)["rewards"]
     array([1.5], dtype=float32)
     """
@@ -157,8 +157,8 @@ class ReplayBuffer:
             self._waiting, priorities = added[~is_whole], priorities * is_whole
             if len(self._waiting) == self.capacity:
                 raise ValueError(
-                    f"A replay buffer of {self.capacity} rows holds no {self.n_step} steps in a row. "
-                    "Raise `replay_capacity`, or lower `n_step`."
+                    f"A replay buffer of {self.capacity} rows holds no {self.n_step} steps "
+                    "in a row. Raise `replay_capacity`, or lower `n_step`."
                 )
         if self._tree:
             self._tree.set(added % self.capacity, priorities)

@@ -17,7 +17,7 @@ def sequence_dataset(
     shuffle: bool,
     seed: Any,
 ) -> tf.data.Dataset:
-    """Columns as [batch, time, ...] or [time, batch, ...], and one state and length per sequence."""
+    """Columns as [batch, time, ...] or [time, batch, ...]; a state and a length per sequence."""
     lengths = batch["seq_lens"]
     mask = np.arange(length) < lengths[:, None]
 

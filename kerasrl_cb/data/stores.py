@@ -21,6 +21,10 @@ class ArrayStore:
         self.rows = np.zeros((capacity, *self.shape), self.dtype)
 
     def write(self, index: Any, values: np.ndarray) -> None:
+        if values.dtype != self.dtype and self.dtype.kind != "f":
+            # A column that began with integers must not cut off a later fraction.
+            self.dtype = np.result_type(self.dtype, values.dtype)
+            self.rows = self.rows.astype(self.dtype, copy=False)
         self.rows[index] = values
 
     def read(self, index: np.ndarray) -> np.ndarray:

@@ -76,16 +76,14 @@ class BaseEnv:
         assert self.make is not None
         # A broken env may well fail to close; its first error is the one that counts.
         with contextlib.suppress(Exception):
-            close_env(self.envs[index])
+            close_envs([self.envs[index]])
         self.envs[index] = self.make(index)
         self._seed += self.num_envs
         self._unseeded.add(index)
 
     def close(self) -> None:
         if self.make is not None:
-            with contextlib.ExitStack() as stack:
-                for env in self.envs:
-                    stack.callback(close_env, env)
+            close_envs(self.envs)
 
     def checked(self, stack: Callable[[Any], Any], values: Any, sources: Iterable[Any]) -> Any:
         """`stack(values)`, or an error that says which source gave the bad value."""
@@ -107,9 +105,12 @@ class BaseEnv:
         )
 
 
-def close_env(env: Any) -> None:
-    if hasattr(env, "close"):
-        env.close()
+def close_envs(envs: list[Any]) -> None:
+    """Closes all, even if one fails."""
+    with contextlib.ExitStack() as stack:
+        for env in envs:
+            if hasattr(env, "close"):
+                stack.callback(env.close)
 
 
 def reward_array(rewards: Any) -> np.ndarray:

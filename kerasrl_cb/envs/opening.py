@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
-from kerasrl_cb.envs.base import BaseEnv, EnvContext, close_env
+from kerasrl_cb.envs.base import BaseEnv, EnvContext, close_envs
 from kerasrl_cb.envs.multi_agent import OneAgentEnvs, multi_agent_kind
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs
 from kerasrl_cb.envs.vector import VectorEnvs
@@ -82,7 +82,7 @@ def open_envs(
     envs = [make(0) if make else env]
     with contextlib.ExitStack() as on_error:
         if make:
-            on_error.callback(lambda: [close_env(each) for each in envs])
+            on_error.callback(close_envs, envs)
         is_vector = isinstance(envs[0], VectorEnv)
         while make and not is_vector and len(envs) < (num_envs or default_num_envs):
             another = make(len(envs))
@@ -115,13 +115,10 @@ def independent_copy(env: Any) -> Any:
     if not is_instance(env):
         return env
     try:
-        # A copy of a vector env with processes or threads would share them with the original.
-        if isinstance(env, VectorEnv) and not isinstance(env.unwrapped, SyncVectorEnv):
-            if env.spec is None or env is not env.unwrapped or hasattr(env, "processes"):
-                raise TypeError("it may hold processes or threads")
-            duplicate = gym.make_vec(env.spec)
-        else:
-            duplicate = copy.deepcopy(env)
+        # A copy would share the original's pipes, and close them.
+        if isinstance(getattr(env, "unwrapped", env), AsyncVectorEnv):
+            raise TypeError("it runs in other processes")
+        duplicate = copy.deepcopy(env)
     except Exception as error:
         raise ValueError(
             f"Validation needs an env of its own, and {_name_of(env)} cannot be copied ({error}). "

@@ -64,7 +64,7 @@ class SquashedGaussian:
         return _as_actions(self.layout, tf.tanh(self.gaussian.sample(noise)))
 
     def reparameterized(self, normal: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """From standard normal draws: flat actions that gradients flow through, and log-densities."""
+        """From standard normal draws: flat, differentiable actions and their log-densities."""
         unsquashed = self.gaussian.mean + tf.exp(self.gaussian.log_std) * normal
         return tf.tanh(unsquashed), self._log_prob(unsquashed)
 

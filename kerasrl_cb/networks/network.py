@@ -9,6 +9,7 @@ import tensorflow as tf
 from kerasrl_cb.networks.inputs import Inputs, flatten_rows, join_features
 from kerasrl_cb.networks.memory import Memory
 from kerasrl_cb.spaces.layout import MIN_CONVOLVED_SIDE, Leaf
+from kerasrl_cb.utils.private_api import all_layers
 from kerasrl_cb.utils.trees import tree_leaves
 
 HIDDEN_GAIN = 2**0.5
@@ -73,6 +74,14 @@ def clone_encoder(encoder: keras.Layer) -> keras.Layer:
             f"The `encoder` cannot be cloned for a critic or a target network: {error}\n"
             "Give its custom layers a `get_config` that `from_config` accepts."
         ) from error
+
+
+def refresh_normalization(model: keras.Layer) -> bool:
+    """`Normalization` works from a copy of its weights, which setting them leaves stale."""
+    layers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.Normalization)]
+    for layer in layers:
+        layer.finalize_state()
+    return bool(layers)
 
 
 class Torso(keras.Layer):

@@ -33,7 +33,7 @@ class Acting(PolicyPart):
         return {}
 
     def act(self, columns: Mapping[str, tf.Tensor], mode: str, with_extras: bool = True) -> Columns:
-        """The one act function that every runner traces. `mode` is "greedy", "sample" or "uniform"."""
+        """What every runner traces. `mode` is "greedy", "sample" or "uniform"."""
         inputs = self.as_inputs(columns)
         distribution = self.action_distribution(inputs)
         if mode == "uniform":
@@ -95,7 +95,8 @@ class Acting(PolicyPart):
             columns = {"obs": self.observation_layout.batch(observations)}
         except ValueError as error:
             raise ValueError(
-                f"{error}. A batch of observations is expected; for one, use `compute_single_action`."
+                f"{error}. A batch of observations is expected; "
+                "for one, use `compute_single_action`."
             ) from None
         if action_mask is not None:
             is_rows = isinstance(action_mask, list)

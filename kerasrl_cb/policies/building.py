@@ -19,12 +19,12 @@ from kerasrl_cb.networks.network import (
     clone_encoder,
     dense,
     picture_size,
+    refresh_normalization,
 )
 from kerasrl_cb.networks.normalizers import RunningMoments
 from kerasrl_cb.policies.runtime import PolicyPart
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.spaces.masks import flat_mask
-from kerasrl_cb.utils.private_api import all_layers
 from kerasrl_cb.utils.random import python_random_seeded
 from kerasrl_cb.utils.trees import Tree, tree_map
 
@@ -189,9 +189,10 @@ class Building(PolicyPart):
         hidden = [dense(width, config["activation"], gain) for width in widths]
         torso = Torso(clone_encoder(encoder) if is_clone else encoder, image_leaves, hidden)
         features = self._features_of(torso, takes_actions)
-        if is_clone:
+        if is_clone and torso.encoder is not None:
             # A pre-trained encoder should start each network that uses it.
             torso.encoder.set_weights(encoder.get_weights())
+            refresh_normalization(torso.encoder)
         if config.get("use_lstm"):
             sizes = (features.shape[1], config["lstm_cell_size"], config["max_seq_len"])
             torso.memory = Memory(*sizes, first_state=self._num_states)
@@ -240,7 +241,7 @@ class Building(PolicyPart):
     def make_distribution(
         self, parameters: tf.Tensor, inputs: Inputs | None = None
     ) -> ActionDistribution:
-        """Logits for discrete leaves, and means then log deviations for Boxes, under `inputs`' mask."""
+        """From logits, and for Boxes means then log deviations. It obeys the mask in `inputs`."""
         mask = None if inputs is None else inputs.action_mask
         return ActionDistribution(self.action_layout, parameters, mask)
 
@@ -256,7 +257,11 @@ class Building(PolicyPart):
             "`compute_actions` to follow a script."
         )
 
-    def forget_frozen_constants(self) -> None:
-        """A trace holds `Normalization`'s statistics as constants, which a load leaves stale."""
-        if any(isinstance(layer, keras.layers.Normalization) for layer in all_layers(self)):
+    def refresh_frozen_constants(self) -> None:
+        """After weights were set from outside. Traces hold `Normalization`'s as constants."""
+        if refresh_normalization(self):
             self._runtime.compiled.clear()
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        self.refresh_frozen_constants()

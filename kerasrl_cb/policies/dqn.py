@@ -50,6 +50,8 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         "activation": "relu",
         "lr": 5e-4,
         "grad_clip": 10.0,
+        "normalize_observations": True,
+        "target_network_update_freq": 250,
     }
 
     def check_spaces(self, observations: Layout, actions: Layout) -> None:
@@ -107,7 +109,11 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         )
 
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
-        """Huber(Q(s, a) - r - γⁿ Q_target(s', a')), where a' is the best allowed action."""
+        """½ (Q(s, a) - r - γⁿ Q_target(s', a'))², where a' is the best allowed action.
+
+        The Huber loss would play down the few terminal rows that anchor the values, which can
+        then grow without bound. `grad_clip` deals with large errors instead.
+        """
         batch = self.as_inputs(batch)
         following = batch.following
         next_q = self.q_values(self.target_q_network, following)
@@ -118,9 +124,5 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         q = self._pick(self.q_values(self.q_network, batch), batch["actions"])
         errors = q - self.td_targets(batch, self._pick(next_q, best))
 
-        quadratic = tf.minimum(tf.abs(errors), 1.0)
-        huber = quadratic * (tf.abs(errors) - 0.5 * quadratic)
-        return batch.mean(batch.get("weights", 1.0) * huber), {
-            "mean_q": batch.mean(q),
-            "td_error": errors,
-        }
+        loss = batch.mean(batch.get("weights", 1.0) * 0.5 * errors * errors)
+        return loss, {"mean_q": batch.mean(q), "td_error": errors}

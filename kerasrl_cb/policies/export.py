@@ -76,7 +76,9 @@ class _Endpoints:
 
     def _act(self, given: dict[str, Any]) -> tuple[Tree, list[tf.Tensor]]:
         policy = self._policy
-        columns = {name: given[name] for name in ("prev_reward", "action_mask") if name in given}
+        columns: dict[str, Any] = {
+            name: given[name] for name in ("prev_reward", "action_mask") if name in given
+        }
         columns |= {"obs": given["observations"], "state": tuple(given.get("state", ()))}
         if "seed" in given:
             seed = tf.concat([tf.reshape(given["seed"], [-1]), [0]], axis=0)[:2]
@@ -207,7 +209,8 @@ def export_policy(policy: Any, filepath: PathLike, format: str) -> None:
         raise
     except Exception as error:
         raise ValueError(
-            f'This policy does not run in {format} with built-in operators; format="tf_saved_model" '
+            f"This policy does not run in {format} with built-in operators; "
+            'format="tf_saved_model" '
             f"takes any model. The converter said: {error!s:.1500}"
         ) from error
     with replacing(path) as draft:

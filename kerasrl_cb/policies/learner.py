@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from kerasrl_cb.data.minibatches import plan_minibatches, power_of_two_above
 from kerasrl_cb.policies.programs import Columns, EagerProgram, Program
+from kerasrl_cb.utils.private_api import all_layers
 from kerasrl_cb.utils.trees import tree_items
 
 # A loss that ignores `mask` gets no padding, so each new batch size would compile again.
@@ -44,10 +45,11 @@ class Learner:
     def _changed_by_a_forward_pass(self) -> list[Any]:
         """Batch normalisation's statistics, and the like."""
         policy = self._policy
-        layers = [
-            layer for layer in policy.layers if layer.trainable and layer not in policy.normalizers
+        frozen = (layer for layer in all_layers(policy) if not layer.trainable)
+        still = {id(weight) for layer in (*frozen, *policy.normalizers) for weight in layer.weights}
+        return [
+            w for layer in policy.layers for w in layer.non_trainable_weights if id(w) not in still
         ]
-        return [weight for layer in layers for weight in layer.non_trainable_weights]
 
     def _update(self, columns: Columns) -> tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]:
         policy, guard = self._policy, self._policy.update_guard
@@ -101,7 +103,7 @@ class Learner:
         if program is None:
             policy.check_columns(columns)
             common = (self._update, policy.update_statistics, columns)
-            # An off-policy round is often one small update: too short for even one `tf.data` element.
+            # An off-policy round may be one small update: too short for even a `tf.data` element.
             feeds = not policy.off_policy
             program = self.programs[key] = (
                 EagerProgram(*common, feeds)

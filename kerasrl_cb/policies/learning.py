@@ -42,7 +42,7 @@ class Learning(PolicyPart):
         raise NotImplementedError(f"{type(self).__name__} must define `compute_loss(batch)`.")
 
     def train_step(self, minibatch: Inputs) -> Stats:
-        """One update; returns its stats. It is traced, into one loop with all of a round's others."""
+        """One update; returns its stats. It is traced into the round's compiled loop."""
         return self.minimize(self.compute_loss, minibatch)
 
     def minimize(
@@ -145,7 +145,8 @@ class Learning(PolicyPart):
         }:
             if columns[name].ndim != 1:
                 raise ValueError(
-                    f"Column `{name}` must have one number per row, not shape {columns[name].shape}."
+                    f"Column `{name}` must have one number per row, "
+                    f"not shape {columns[name].shape}."
                 )
 
     def _learn(
@@ -226,7 +227,8 @@ class Learning(PolicyPart):
         if not self.off_policy:
             raise AttributeError(f"{type(self).__name__} is on-policy, and has no replay.")
         names = ("replay_capacity", "n_step", "gamma", "prioritized_replay")
-        return ReplayBuffer(*(self.config[name] for name in names), seed=self.streams["replay"])
+        capacity, n_step, gamma, prioritized = (self.config[name] for name in names)
+        return ReplayBuffer(capacity, n_step, gamma, prioritized, seed=self.streams["replay"])
 
     def fragment_length(self, num_workers: int) -> int:
         length = self.config["rollout_fragment_length"]

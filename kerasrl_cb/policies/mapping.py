@@ -61,14 +61,16 @@ class AgentMapping:
             policy_id = self.given(*positional, **{name: offered[name] for name in self._keywords})
         elif self.given is not None and agent_id not in self.given:
             raise ValueError(
-                f"`policy_mapping_fn` has no entry for agent {agent_id!r}. It has: {list(self.given)}"
+                f"`policy_mapping_fn` has no entry for agent {agent_id!r}. "
+                f"It has: {list(self.given)}"
             )
         else:
             policy_id = str(agent_id) if self.given is None else self.given[agent_id]
         if not isinstance(policy_id, str) or policy_id not in policy_ids:
             raise ValueError(
                 f"Agent {agent_id!r} is mapped to {policy_id!r}, which is not one of the policies "
-                f"{list(policy_ids)}. Check `policy_mapping_fn`. {suggestion(policy_id, policy_ids)}"
+                f"{list(policy_ids)}. Check `policy_mapping_fn`. "
+                f"{suggestion(policy_id, policy_ids)}"
             )
         return str(policy_id)
 

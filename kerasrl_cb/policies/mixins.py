@@ -52,7 +52,7 @@ def _rate_owners(optimizer: Any) -> list[Any]:
 class LearningRateSchedule(PolicyPart):
     """Makes the optimizer's rate follow `lr_schedule`."""
 
-    settings = {
+    settings: dict[str, Any] = {
         "lr_schedule": Setting(
             None, "(timestep, rate) points, in place of `lr`.", optional(check_points)
         )
@@ -97,14 +97,15 @@ class LearningRateSchedule(PolicyPart):
 
 
 def _points_or_steps(name: str, schedule: Any) -> Any:
-    is_steps = isinstance(schedule, numbers.Real)
-    return (arguments.positive_count if is_steps else check_points)(name, schedule)
+    if isinstance(schedule, numbers.Real):
+        return arguments.positive_count(name, schedule)
+    return check_points(name, schedule)
 
 
 class EntropyCoeffSchedule(PolicyPart):
     """Gives the loss `self.entropy_coeff`, which follows `entropy_coeff_schedule`."""
 
-    settings = {
+    settings: dict[str, Any] = {
         "entropy_coeff": Setting(0.0, "Weight of the entropy bonus.", non_negative),
         "entropy_coeff_schedule": Setting(
             None,
@@ -117,9 +118,9 @@ class EntropyCoeffSchedule(PolicyPart):
         super().add_mixin_weights()
         start, points = self.config["entropy_coeff"], self.config["entropy_coeff_schedule"]
         points = [(0, start), (points, 0.0)] if isinstance(points, int) else points
-        self._entropy_schedule = points and PiecewiseSchedule(points)
+        self._entropy_schedule = PiecewiseSchedule(points) if points else None
         self.entropy_coeff = self.add_scalar(
-            "entropy_coeff", self._entropy_schedule(0) if points else start
+            "entropy_coeff", self._entropy_schedule(0) if self._entropy_schedule else start
         )
 
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
@@ -135,7 +136,7 @@ class EntropyCoeffSchedule(PolicyPart):
 class KLCoeffMixin(PolicyPart):
     """Gives the loss `self.kl_coeff`, and adapts it after each batch to the `kl` in its stats."""
 
-    settings = {
+    settings: dict[str, Any] = {
         "kl_coeff": Setting(0.2, "First weight of the KL penalty; 0 turns it off.", non_negative),
         "kl_target": Setting(
             0.01, "The KL per round, in nats, that the weight steers towards.", positive
@@ -191,13 +192,13 @@ class ValueNetworkMixin(PolicyPart):
     """
 
     has_critic = True
-    settings = {
+    settings: dict[str, Any] = {
         "use_gae": Setting(True, "Use generalised advantages; False uses whole returns.", boolean),
         "lambda_": Setting(0.95, "GAE's trade of bias (0) against variance (1).", fraction),
         "vf_loss_coeff": Setting(0.5, "Weight of the critic's squared error.", non_negative),
         "vf_share_layers": Setting(
             None,
-            "Whether the critic shares the policy's torso. None shares it for large images and LSTMs.",
+            "Give the critic the policy's torso. None does so for large images and LSTMs.",
             optional(boolean),
         ),
     }
@@ -285,7 +286,7 @@ class ValueNetworkMixin(PolicyPart):
 class TargetNetworkMixin(PolicyPart):
     """Keeps the second network of each of `target_pairs()` following the first."""
 
-    settings = {
+    settings: dict[str, Any] = {
         "target_network_update_freq": Setting(
             500, "Env steps between target updates.", arguments.count
         ),

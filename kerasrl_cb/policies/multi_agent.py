@@ -196,9 +196,8 @@ class MultiAgentPolicy(Trainable):
                 (policy.observation_space, model.observation_space),
                 (policy.action_space, model.action_space),
             )
-            policy.adapt_to(
-                *(theirs if own is None else own for own, theirs in pairs), "The other policies"
-            )
+            observed, acted = (theirs if own is None else own for own, theirs in pairs)
+            policy.adapt_to(observed, acted, "The other policies")
         policy.prepare_run(samples=False)
         self.enrol(policy_id, policy)
         self._members.mapping = mapping or self._members.mapping
@@ -233,8 +232,9 @@ class MultiAgentPolicy(Trainable):
         if layouts and all(
             a.fits(b) for pair in layouts for a, b in zip(pair, layouts[0], strict=True)
         ):
+            observed, acted = next(iter(spaces.values()))
             for policy in unbuilt:
-                policy.adapt_to(*next(iter(spaces.values())), f"The env {source}")
+                policy.adapt_to(observed, acted, f"The env {source}")
         elif layouts:
             trial = Episode(0, 0, self.policy_map)
             for agent_id, pair in spaces.items():
@@ -391,6 +391,7 @@ def _ids_to_train(choice: Any, ids: list[str]) -> list[str] | None:
     for key in chosen:
         if key not in ids:
             raise ValueError(
-                f"`policies_to_train` names {key!r}, which is not a policy. {arguments.suggestion(key, ids)}"
+                f"`policies_to_train` names {key!r}, which is not a policy. "
+                f"{arguments.suggestion(key, ids)}"
             )
     return [key for key in ids if key in chosen]

@@ -76,7 +76,9 @@ class FusedAdam(AdamInOneStep):
             [given[id(v)] if id(v) in given else tf.zeros(v.shape) for v in variables]
         )
         # A weight without a gradient keeps its moments.
-        live: Any = 1.0 if all(has_gradient) else np.repeat(np.float32(has_gradient), sizes)
+        live: Any = (
+            1.0 if all(has_gradient) else np.repeat(np.array(has_gradient, np.float32), sizes)
+        )
         momentum, velocity = (moment.value for moment in self.moments[0])
         new_momentum = momentum + (gradient - momentum) * (live * (1 - self.beta_1))
         new_velocity = velocity + (gradient * gradient - velocity) * (live * (1 - self.beta_2))

@@ -38,7 +38,7 @@ class PPO(KLCoeffMixin, EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolic
     }
 
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
-        """-min(ρA, clip(ρ, 1 ± ε)A) + β KL(old ‖ new) + c (V - target)² - α H, with ρ = π / π_old."""
+        """-min(ρA, clip(ρ, 1 ± ε)A) + β KL(old ‖ new) + c (V - target)² - α H; ρ = π / π_old"""
         batch = self.as_inputs(batch)
         distribution = self.action_distribution(batch)
         log_ratio = distribution.log_prob(batch["actions"]) - batch["action_logp"]

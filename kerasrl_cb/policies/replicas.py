@@ -28,7 +28,8 @@ def _rebuild_policy(
 
 def policy_blueprint(policy: Any) -> Callable[[], Any]:
     """A function that makes a policy like this one, in a process that may not know its classes."""
-    settings, classes = {**policy.config, "dtype": policy.dtype_policy.name}, {}
+    settings = {**policy.config, "dtype": policy.dtype_policy.name}
+    classes: dict[str, type] = {}
     if (encoder := settings["encoder"]) is not None:
         settings["encoder"] = keras.saving.serialize_keras_object(encoder)
         for layer in all_layers(encoder):
@@ -44,6 +45,8 @@ def policy_blueprint(policy: Any) -> Callable[[], Any]:
 
 class Replicated(PolicyPart):
     """The part of `Policy` and `MultiAgentPolicy` that Ray workers use."""
+
+    built: bool
 
     def replica_update(self, pack: Pack) -> dict[str, Any]:
         """Everything that acting depends on, and that may have changed."""
@@ -80,6 +83,9 @@ class Replicated(PolicyPart):
             policy.counters.update(counters)
             for variable, value in zip(policy.weights, weights, strict=True) if weights else ():
                 write_variable(variable.value, value)
+            if weights and not policy._runtime.has_followed:
+                policy._runtime.has_followed = True
+                policy.refresh_frozen_constants()
         # A mapping that a hook has set on this worker stands until the driver's changes.
         if update.get("mapping") != self._runtime.followed_mapping:
             self._runtime.followed_mapping = update["mapping"]

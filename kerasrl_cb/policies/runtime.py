@@ -32,6 +32,8 @@ class Runtime:
         self.optimized: Any = None
         self.is_trained = True
         self.replay: Any = None
+        # On a remote worker: what has come from the driver so far.
+        self.has_followed = False
         self.followed_mapping: bytes | None = None
         self.generator: Any = None
 

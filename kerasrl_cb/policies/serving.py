@@ -64,7 +64,7 @@ class Serving:
     def step(self, columns: Columns) -> Columns:
         """From `obs`, and `state`, `prev_reward`, `action_mask` and `noise` where they apply."""
         state = columns.get("state", ())
-        inputs = {
+        inputs: Columns = {
             name: columns[name] for name in ("obs", "action_mask", "noise") if name in columns
         }
         inputs |= {f"state_in_{i}": part for i, part in zip(self._memory, state, strict=False)}
@@ -97,7 +97,7 @@ class Serving:
         if "has_begun" not in history:
             return windows
         has_begun = history["has_begun"]
-        windows["has_begun"] = tf.concat([has_begun, has_begun * 0.0 + 1.0], axis=1)
+        windows["has_begun"] = tf.concat([has_begun, tf.maximum(has_begun, 1.0)], axis=1)
 
         def with_past(past: tf.Tensor, current: tf.Tensor) -> tf.Tensor:
             begun = tf.reshape(has_begun, [-1] + [1] * (len(past.shape) - 1))

@@ -46,7 +46,7 @@ _KNOWN_AS = {
 class Setting:
     """A setting's default, its meaning, and a `check(name, value)` that returns the clean value.
 
-    In a class's `settings` dict, a plain value in place of a `Setting` changes an inherited default.
+    In a class's `settings` dict, a plain value changes an inherited default.
     """
 
     default: Any

@@ -183,7 +183,7 @@ class Trainable(Replicated, keras.Model):
                 f"The policy is as it was. The cause: {error}"
             ) from error
         for policy in self.policy_map.values():
-            policy.forget_frozen_constants()
+            policy.refresh_frozen_constants()
 
     def require_built(self) -> None:
         if not self.built:

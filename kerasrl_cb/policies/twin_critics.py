@@ -57,8 +57,12 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
 
     def build_critics(self, outputs: int, takes_actions: bool) -> None:
         def pair(name: str) -> list[Network]:
-            options = {"gain": None, "takes_actions": takes_actions}
-            return [self.make_network(outputs, name=f"{name}_{n}", **options) for n in (1, 2)]
+            return [
+                self.make_network(
+                    outputs, name=f"{name}_{n}", gain=None, takes_actions=takes_actions
+                )
+                for n in (1, 2)
+            ]
 
         self.critics, self.target_critics = pair("critic"), pair("target_critic")
 

@@ -103,9 +103,9 @@ class Actor:
         known = self._compiled.get((mode, *columns))
         return known or self.compiled(mode, functools.partial(self._policy.act, mode=mode), columns)
 
-    def begin_round(self) -> None:
+    def begin_round(self, *, is_trained: bool = False) -> None:
         """Copies of the weights are good for one round only."""
-        self._mode = "uniform" if self._policy.is_warming_up else "sample"
+        self._mode = "uniform" if is_trained and self._policy.is_warming_up else "sample"
         for compiled in self._compiled.values():
             for runner in compiled.lite_runners.values():
                 if runner is not None:

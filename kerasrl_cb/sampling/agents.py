@@ -184,8 +184,8 @@ class AgentSampler(Sampler):
             episode.agent_rewards[agent_id, episode.policy_for(agent_id)] += reward
             if (track := live.get(agent_id)) is not None:
                 track.reward += reward
-                if self.is_watched:
-                    episode.histories[agent_id].rewards[-1] = track.reward
+                if rewards_so_far := episode.histories[agent_id].rewards:
+                    rewards_so_far[-1] = track.reward
 
     def _store(self) -> None:
         outcomes, self._outcomes = self._outcomes, defaultdict(list)

@@ -57,7 +57,8 @@ class Cluster:
         free = psutil.virtual_memory().available
         if _Connection.is_private and num_workers * _BYTES_PER_WORKER > free:
             raise ValueError(
-                f"num_workers={num_workers} needs about {num_workers * _BYTES_PER_WORKER / 1e9:.0f} GB, "
+                f"num_workers={num_workers} needs about "
+                f"{num_workers * _BYTES_PER_WORKER / 1e9:.0f} GB, "
                 f"but this machine has {free / 1e9:.0f} GB free, and {os.cpu_count()} CPUs. Lower "
                 "`num_workers`, or join a cluster with RAY_ADDRESS."
             )

@@ -124,7 +124,8 @@ class RayWorkerSet(WorkerSet):
         failures.append(cause)
         if len(failures) >= MAX_FAILURES_IN_A_ROW:
             raise RuntimeError(
-                f"Worker {index} failed {len(failures)} times in a row. The first cause: {failures[0]}"
+                f"Worker {index} failed {len(failures)} times in a row. "
+                f"The first cause: {failures[0]}"
             ) from failures[0]
 
     def _replace_missing(self, purpose: str, *, just_failed: bool) -> None:

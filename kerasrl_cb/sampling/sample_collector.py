@@ -62,7 +62,9 @@ class SampleCollector(BatchedCollector):
         if policy_id not in self.policy_map:
             advice = arguments.suggestion(policy_id, self.policy_map)
             raise ValueError(f"`policy_map` has no policy {policy_id!r}. {advice}")
-        return self.policy_map[policy_id]
+        policy: Any = self.policy_map[policy_id]
+        policy.require_built()
+        return policy
 
     def add_init_obs(
         self,

@@ -65,9 +65,10 @@ class Sampler:
         self.keeps_infos = self.keeps_infos or by_trajectory or self.worker.shows_batches
         self.is_watched = by_trajectory or any(name in self.hooks for name in _EPISODE_HOOKS)
         self.generator = self.worker.stream("actions")
-        for policy in self.policy_map.values():
+        trained = () if self.worker.in_evaluation else self.worker.model.trained_policies()
+        for policy_id, policy in self.policy_map.items():
             if policy.built:
-                policy.action_runner.begin_round()
+                policy.action_runner.begin_round(is_trained=policy_id in trained)
 
     def _advance(self, *, may_start: bool = True) -> None:
         if self.idle and may_start:
@@ -98,7 +99,7 @@ class Sampler:
         return self.collector.release(finished_only=complete_episodes)
 
     def evaluate(self, num_episodes: int, keep: Callable[[MultiAgentBatch], Any] | None) -> None:
-        """Shares the episodes evenly among the envs, since the first to finish are the short ones."""
+        """Shares the episodes evenly among the envs, since the first to end are the short ones."""
         self._prepare(keeps_rows=keep is not None)
         share, extra = divmod(num_episodes, self.env.num_envs)
         self._quotas = quotas = [share + (index < extra) for index in range(self.env.num_envs)]
@@ -123,7 +124,7 @@ class Sampler:
             if waited > MAX_EPISODE_STEPS:
                 raise RuntimeError(
                     f"An episode of {self.env.name} has run for {MAX_EPISODE_STEPS:,} steps, and "
-                    "whole episodes are needed here. Wrap the env in `gymnasium.wrappers.TimeLimit`."
+                    "whole episodes are needed here. Wrap it in `gymnasium.wrappers.TimeLimit`."
                 )
 
     def draw_episode_ids(self, count: int) -> np.ndarray:

@@ -102,7 +102,10 @@ class Leaf:
             raise ValueError(f"{self.name} holds fractions, but its space is {self.space}")
         may_wrap = self.dtype.kind != "f" and array.dtype != self.dtype
         if self.is_categorical or may_wrap:
-            outside = (array < self.low) | (array > self.high)
+            # Envs often stray past a Box's bounds, which is harmless while the dtype holds it.
+            limits = np.iinfo(self.dtype) if self.is_box and self.dtype.kind != "b" else None
+            low, high = (limits.min, limits.max) if limits else (self.low, self.high)
+            outside = (array < low) | (array > high)
             if outside.any():
                 raise ValueError(
                     f"{self.name} holds {array[outside][0]}, outside its space {self.space}"

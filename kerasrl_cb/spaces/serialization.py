@@ -25,7 +25,9 @@ def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "items": [space_to_json(item) for item in space.spaces]}
     if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        # Older Gymnasium has no `dtype` argument here.
+        dtype = {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), **dtype}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, spaces.MultiDiscrete):
@@ -47,7 +49,7 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
         case "Tuple":
             return spaces.Tuple([space_from_json(item) for item in data["items"]])
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"])
+            return spaces.Discrete(**{key: data[key] for key in data.keys() - {"type"}})
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "MultiDiscrete":

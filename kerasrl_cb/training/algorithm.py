@@ -275,7 +275,7 @@ class Algorithm:
         self._resources.close()
 
     def save(self, directory: PathLike, keep: int | None = 1) -> str:
-        """Writes a checkpoint of the whole run, and drops all but the latest `keep` in the folder."""
+        """Writes a checkpoint of the whole run, and keeps the folder's latest `keep`."""
         state = {
             "epoch": self.epoch,
             "stopped": bool(getattr(self.model, "stop_training", False)),

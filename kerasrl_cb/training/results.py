@@ -141,7 +141,7 @@ def logs_of(result: Mapping[str, Any], unedited: Mapping[str, float], prefixed: 
     for policy_id, learner in learners.items():
         own = learner["custom_metrics"]
         sources.append(("learner", {policy_id: own} if prefixed else own))
-    for origin, values in sources:
-        for name, value in _numbers_in(values):
+    for origin, tree in sources:
+        for name, value in _numbers_in(tree):
             logs[f"{origin}/{name}" if name in logs else name] = value
     return logs

@@ -58,7 +58,7 @@ def local_ray(**options: Any) -> Iterator[None]:
     with isolated_environment() as restore_environment:
         import ray
         from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         # Ray reads the variable once, and the program may have imported it already.
         ray_constants.ENABLE_RAY_CLUSTER = False

@@ -59,7 +59,7 @@ def test_the_best_file_survives_epochs_without_validation(tmp_path):
 def test_checkpoints_per_epoch_per_batch_and_of_weights(tmp_path):
     policy = small_ppo()
     savers = [
-        callbacks.ModelCheckpoint(tmp_path / "epoch{epoch}.keras"),
+        callbacks.ModelCheckpoint(tmp_path / "epoch{epoch}.keras", "episode_len_mean"),
         callbacks.ModelCheckpoint(
             tmp_path / "batch{epoch}-{batch}.weights.h5", save_freq=3, save_weights_only=True
         ),

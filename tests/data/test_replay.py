@@ -14,9 +14,16 @@ from tests.support import SPACES, TrainBatches, fit, without_xla
 def steps(episode, start, stop, length, agent=0):
     t = np.arange(start, stop)
     return rl.SampleBatch(
-        obs=t, new_obs=t + 1, rewards=t + 1.0, t=t, eps_id=t * 0 + episode, agent_index=t * 0 + agent,
-        terminateds=t < 0, truncateds=t + 1 == length, length=t * 0 + length,
-    )  # fmt: skip
+        obs=t,
+        new_obs=t + 1,
+        rewards=t + 1.0,
+        t=t,
+        eps_id=t * 0 + episode,
+        agent_index=t * 0 + agent,
+        terminateds=t < 0,
+        truncateds=t + 1 == length,
+        length=t * 0 + length,
+    )
 
 
 def small_dqn(**settings):
@@ -112,7 +119,8 @@ def test_stacked_frames_are_stored_once_and_come_back_whole(axis):
 def test_a_late_column_is_zero_before_and_the_dataset_sees_it():
     buffer = rl.ReplayBuffer(10, seed=0)
     buffer.add(rl.SampleBatch(obs={"x": np.array([0])}))
-    buffer.add(rl.SampleBatch(obs={"x": np.array([1])}, bonus=[5.0]))
+    buffer.add(rl.SampleBatch(obs={"x": np.array([1])}, bonus=[5]))
+    buffer.add(rl.SampleBatch(obs={"x": np.array([0.5])}, bonus=[2.5]))
     batch = next(buffer.as_dataset(32).as_numpy_iterator())
     np.testing.assert_array_equal(batch["bonus"], 5.0 * batch["obs"]["x"])
     assert 0 < batch["obs"]["x"].mean() < 1

@@ -115,8 +115,7 @@ def test_dqn_loss(double_q, dueling, masks):
     weights = np.array([1.0, 0.5, 0.25])
     stats = policy.learn_on_batch(transitions(ACTIONS, weights=weights, new_action_mask=allowed))
     np.testing.assert_allclose(stats["td_error"], errors, rtol=1e-5)
-    huber = np.where(abs(errors) < 1, 0.5 * errors**2, abs(errors) - 0.5)
-    assert stats["total_loss"] == pytest.approx((weights * huber).mean(), rel=1e-5)
+    assert stats["total_loss"] == pytest.approx((weights * 0.5 * errors**2).mean(), rel=1e-5)
 
 
 CRITICS, TARGETS = np.array([[1.0, 2.0], [0.5, -1.0]]), np.array([[-1.0, 1.0], [2.0, 0.5]])

@@ -53,7 +53,8 @@ with pytest.raises(ValueError, match="set_policy_mapping_fn"):
     model.evaluate(Lifetimes)
 model.set_policy_mapping_fn(lambda: "b")
 policy = model.get_policy("../a")
-print(policy.nickname, policy.config["gamma"], model.timestep, model.evaluate(Lifetimes)["episode_len_mean"], policy.value([[3.0]])[0])
+print(policy.nickname, policy.config["gamma"], model.timestep)
+print(model.evaluate(Lifetimes)["episode_len_mean"], policy.value([[3.0]])[0])
 """
     assert run_python("-c", program).stdout.split() == [
         "pat",
@@ -83,7 +84,7 @@ def test_a_truncated_newer_or_mismatched_file_changes_nothing(tmp_path, monkeypa
     other.save(tmp_path / "other.keras")
     (tmp_path / "cut.keras").write_bytes((tmp_path / "other.keras").read_bytes()[:900])
     with monkeypatch.context() as patch:
-        for module in ("policy", "trainable"):
+        for module in ("persistence", "trainable"):
             patch.setattr(f"kerasrl_cb.policies.{module}.FORMAT_VERSION", 99)
         small_ppo(seed=1, **SPACES).save(tmp_path / "newer.keras")
     policy = small_ppo(**SPACES)

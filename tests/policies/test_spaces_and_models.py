@@ -201,6 +201,29 @@ def test_layers_that_act_differently_in_training():
     assert policy.learn_on_batch(batch)["skipped_updates"] == 1 and same_weights(policy, before)
 
 
+def test_an_adapted_normalization_layer_reaches_clones_and_restored_policies():
+    def make(data):
+        normalization = keras.layers.Normalization()
+        normalization.adapt(np.float32(data))
+        encoder = keras.Sequential([keras.Input((1,)), normalization])
+        return small_off_policy(rl.DQN, encoder=encoder, **SPACES)
+
+    policy, other = make([[90], [110]]), make([[0], [1]])
+    inputs = policy.as_inputs({"obs": np.float32([[120]])})
+    np.testing.assert_array_equal(policy.q_network(inputs), policy.target_q_network(inputs))
+    other.compute_actions([[120]])
+    other.set_weights(policy.get_weights())
+    values = [own.compute_actions([[120]])[2]["action_dist_inputs"] for own in (policy, other)]
+    np.testing.assert_array_equal(*values)
+
+
+def test_an_untrained_sac_snapshot_acts_by_its_weights_and_not_at_random():
+    snapshot = rl.SAC(hidden_units=[4], observation_space=SCALAR, action_space=SCALAR)
+    snapshot.policy_network.head.bias.assign([9.0, -9.0])
+    model = rl.MultiAgentPolicy({"agent0": snapshot}, policies_to_train=[])
+    assert sample(model, lambda: AnySpaces(SCALAR, SCALAR), 5)["agent0"]["actions"].min() > 0.9
+
+
 def test_frozen_layers_stay_frozen_and_thawed_ones_learn():
     encoder = keras.Sequential([keras.Input((1,)), keras.layers.Dense(4)])
     policy = small_ppo(encoder=encoder, **SPACES)

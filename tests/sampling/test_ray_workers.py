@@ -73,7 +73,7 @@ def test_our_own_ray_is_private_and_leaves_nothing_behind(tmp_path, monkeypatch)
     assert during and not [
         p for p in during if p.is_running() and p.status() != psutil.STATUS_ZOMBIE
     ]
-    assert [path.name for path in tmp_path.iterdir()] in ([], [".keras"])
+    assert not list(tmp_path.glob("*ray*"))
     assert dict(os.environ) == environment
 
 

@@ -121,7 +121,8 @@ def test_a_normal_run_prints_progress_lines_only_and_never_imports_ray():
 import sys, tensorflow as tf, kerasrl_cb as rl
 tf.function(lambda: tf.ones(1), jit_compile=True)()
 print("started", file=sys.stderr, flush=True)
-rl.PPO(rollout_fragment_length=32).fit("CartPole-v1", epochs=2, steps_per_epoch=1, validation_episodes=1)
+policy = rl.PPO(rollout_fragment_length=32)
+policy.fit("CartPole-v1", epochs=2, steps_per_epoch=1, validation_episodes=1)
 assert not {"ray", "pettingzoo", "minari"} & set(sys.modules)
 """
     done = run_python("-c", program)
