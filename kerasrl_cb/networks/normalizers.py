@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+_ROWS_IN_VALUE_MEAN = 2048.0
+
 
 class RunningMoments(keras.Layer):
     """The mean and variance of all rows seen, merged by batch (Chan et al., 1979)."""
@@ -41,8 +43,31 @@ class RunningMoments(keras.Layer):
 
         share = added / (self.count.value + added)
         gap = rows[0] + offset - self.mean.value
-        merged = (1 - share) * (self.variance.value + share * gap * gap) + share * variance
+        mean, merged = self._merged(added, share, gap, variance)
         usable = tf.reduce_all(tf.math.is_finite(merged))
-        self.mean.assign(tf.where(usable, self.mean.value + share * gap, self.mean.value))
+        self.mean.assign(tf.where(usable, mean, self.mean.value))
         self.variance.assign(tf.where(usable, merged, self.variance.value))
         self.count.assign(tf.where(usable, self.count.value + added, self.count.value))
+
+    def _merged(
+        self, added: tf.Tensor, share: tf.Tensor, gap: tf.Tensor, variance: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The new mean and variance, from a batch's size, share, gap in mean, and variance."""
+        kept = (1 - share) * (self.variance.value + share * gap * gap)
+        return self.mean.value + share * gap, kept + share * variance
+
+
+class ValueMoments(RunningMoments):
+    """For value targets: the mean of the latest rows, and the average spread around it.
+
+    Bootstrapped targets drift for a long time. Counted as spread, the drift would swamp the
+    differences between states. It also makes an episode's late states look better or worse than
+    its early ones, which a policy then learns to chase.
+    """
+
+    def _merged(
+        self, added: tf.Tensor, share: tf.Tensor, gap: tf.Tensor, variance: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        step = tf.clip_by_value(added / _ROWS_IN_VALUE_MEAN, share, 1.0)
+        spread = variance + tf.square((1 - step) * gap)
+        return self.mean.value + step * gap, (1 - share) * self.variance.value + share * spread

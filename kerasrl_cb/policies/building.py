@@ -21,7 +21,7 @@ from kerasrl_cb.networks.network import (
     picture_size,
     refresh_normalization,
 )
-from kerasrl_cb.networks.normalizers import RunningMoments
+from kerasrl_cb.networks.normalizers import RunningMoments, ValueMoments
 from kerasrl_cb.policies.runtime import PolicyPart
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.spaces.masks import flat_mask
@@ -104,7 +104,10 @@ class Building(PolicyPart):
                 observations, actions, views, config["normalize_observations"]
             )
             if config["normalize_rewards"]:
-                self.reward_moments = RunningMoments(name="reward_moments")
+                # Only a critic that refits within a round can follow a mean that moves with it.
+                refits = not self.off_policy and config.get("num_sgd_iter", 1) > 1
+                kind = ValueMoments if refits else RunningMoments
+                self.reward_moments = kind(name="reward_moments")
             seed = self.streams.draw_seed("weights")
             with python_random_seeded(seed), _default_dtype_policy(self.dtype_policy):
                 self.build_networks()
