@@ -48,7 +48,7 @@ def prose(documented) -> str:
 def call(name: str, function) -> str:
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    return re.sub(r"=<.*?>", "=...", f"{name}{inspect.Signature(plain)}")
+    return re.sub(r"=<.*? at 0x\w+>", "=...", f"{name}{inspect.Signature(plain)}")
 
 
 def describe(item) -> list[str]:

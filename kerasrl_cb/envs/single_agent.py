@@ -115,4 +115,6 @@ class SingleAgentEnvs(BaseEnv):
 
 
 def _flags(values: Sequence[Any]) -> np.ndarray:
-    return np.fromiter(map(bool, values), bool, len(values))
+    if any(values):
+        return np.fromiter(map(bool, values), bool, len(values))
+    return np.zeros(len(values), bool)

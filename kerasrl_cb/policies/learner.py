@@ -98,7 +98,9 @@ class Learner:
         """Means over the updates, but the sum of `skipped_updates`, and `td_error` per row."""
         policy = self._policy
         size, capacity, max_updates = shapes = self._shapes(count)
-        key = (_signature(columns), shapes)
+        # Batches that fill their block exactly tend to do so every time, and get their own program.
+        is_padded = count != capacity or bool(size and count % size)
+        key = (_signature(columns), shapes, is_padded)
         program = self.programs.get(key)
         if program is None:
             policy.check_columns(columns)
@@ -108,7 +110,9 @@ class Learner:
             program = self.programs[key] = (
                 EagerProgram(*common, feeds)
                 if policy.run_eagerly
-                else Program(*common, size, capacity, max_updates, policy.jit_choice, feeds)
+                else Program(
+                    *common, size, capacity, max_updates, is_padded, policy.jit_choice, feeds
+                )
             )
         plan = None
         if max_updates:

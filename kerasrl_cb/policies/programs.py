@@ -66,6 +66,7 @@ class Program:
         size: rows per update, or None for any number.
         capacity: the rows that a block is padded to, and `max_updates` the rows of its plan.
             With `max_updates=0`, the block is the only minibatch.
+        is_padded: whether any minibatch has padding. Without, the compiler drops all masking.
         jit: True, False or "auto".
     """
 
@@ -77,10 +78,12 @@ class Program:
         size: int | None,
         capacity: int | None,
         max_updates: int,
+        is_padded: bool,
         jit: Any,
         feeds: bool,
     ) -> None:
         self._capacity, self._max_updates, self._size = capacity, max_updates, size
+        self._is_padded = is_padded
         self._leaves = [(leaf.shape[1:], leaf.dtype) for leaf in tree_leaves(columns)]
 
         def flat_update(mask: tf.Tensor, *leaves: tf.Tensor) -> list[tf.Tensor]:
@@ -151,7 +154,10 @@ class Program:
         self._observe(*self._with_unused(real, block))
 
         def body(number: tf.Tensor, totals: tf.Tensor, *tables: tf.Tensor) -> list[tf.Tensor]:
-            rows, mask = _rows_and_mask(tf.gather(plan, number))
+            planned = tf.gather(plan, number)
+            rows, mask = (
+                _rows_and_mask(planned) if self._is_padded else (planned, tf.ones(self._size))
+            )
             minibatch = self._with_unused(mask, [tf.gather(leaf, rows) for leaf in block])
             scalars, *per_row = self._update(*minibatch)
             filled = map(

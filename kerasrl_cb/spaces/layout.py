@@ -85,6 +85,10 @@ class Leaf:
                     f"but its space {self.space} has shape {self.shape}"
                 )
             array = array.reshape(-1, *self.shape)
+        # The dot product is the cheapest way to see that nothing is NaN or huge.
+        is_float = array.dtype is self.dtype and self.dtype.kind == "f"
+        if is_float and float(np.vdot(array, array)) < FLOAT32_MAX:
+            return array
         self._check_values(array)
         return array.astype(self.dtype, copy=False)
 
@@ -92,8 +96,7 @@ class Leaf:
         kind = array.dtype.kind
         if kind not in "biuf":
             raise ValueError(f"{self.name} is not numeric: {array.ravel()[:3].tolist()}")
-        # The dot product is the cheapest way to see that nothing is NaN or huge.
-        if kind == "f" and not float(np.vdot(array, array)) < FLOAT32_MAX:
+        if kind == "f" and array.size:
             if np.isnan(array).any():
                 raise ValueError(f"{self.name} holds NaN")
             if float(np.abs(array).max()) > FLOAT32_MAX:
@@ -110,6 +113,12 @@ class Leaf:
                 raise ValueError(
                     f"{self.name} holds {array[outside][0]}, outside its space {self.space}"
                 )
+
+    def rows(self, array: np.ndarray) -> list[Any]:
+        if array.ndim > 1:
+            return list(array.copy())
+        # A scalar Box does not contain NumPy's scalars.
+        return [np.array(value) for value in array] if self.is_box else list(array)
 
     def to_sample(self, values: np.ndarray) -> np.ndarray:
         """Actions as the env received them, in the terms of the action distribution."""
@@ -176,12 +185,9 @@ class Layout:
 
     def unstack(self, batch: Tree) -> list[Any]:
         """A batch as single values that an env may keep or change."""
-        columns = [
-            list(array) if isinstance(leaf.space, spaces.Discrete) else _copied_rows(array)
-            for leaf, array in zip(self.leaves, tree_leaves(batch), strict=True)
-        ]
         if self.is_flat:
-            return columns[0]
+            return self.tree.rows(batch)
+        columns = map(Leaf.rows, self.leaves, tree_leaves(batch))
         return [tree_like(self.tree, row) for row in zip(*columns, strict=True)]
 
     def zeros(self, count: int) -> Tree:
@@ -227,8 +233,3 @@ class Layout:
 
     def clip(self, batch: Tree) -> Tree:
         return tree_map(lambda f, x: np.clip(x, f.low, f.high).astype(f.dtype), self.tree, batch)
-
-
-def _copied_rows(array: np.ndarray) -> list[np.ndarray]:
-    # Iterating a vector would give NumPy scalars, which a scalar Box does not contain.
-    return list(array.copy()) if array.ndim > 1 else [np.array(value) for value in array]

@@ -219,7 +219,7 @@ def test_an_adapted_normalization_layer_reaches_clones_and_restored_policies():
 
 def test_an_untrained_sac_snapshot_acts_by_its_weights_and_not_at_random():
     snapshot = rl.SAC(hidden_units=[4], observation_space=SCALAR, action_space=SCALAR)
-    snapshot.policy_network.head.bias.assign([9.0, -9.0])
+    snapshot.policy_network.head.set_weights([np.zeros((4, 2)), np.array([9.0, -9.0])])
     model = rl.MultiAgentPolicy({"agent0": snapshot}, policies_to_train=[])
     assert sample(model, lambda: AnySpaces(SCALAR, SCALAR), 5)["agent0"]["actions"].min() > 0.9
 
