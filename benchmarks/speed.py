@@ -52,7 +52,7 @@ def report(results: Results) -> None:
             else ""
             for library in ("ours", *PEERS)
         ]
-        spread = f"{min(own):.2f}–{max(own):.2f}"
+        spread = f"{min(own):.2f}–{max(own):.2f}" if len(own) > 1 else ""
         rows.append([name, *speeds, f"**{median:.2f}×**", spread, f"{WORKLOADS[name].target}×"])
     write_table(
         "speed", ["Workload", "kerasrl_cb", *PEERS.values(), "Ratio", "Range", "Target"], rows

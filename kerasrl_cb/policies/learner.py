@@ -98,9 +98,14 @@ class Learner:
         """Means over the updates, but the sum of `skipped_updates`, and `td_error` per row."""
         policy = self._policy
         size, capacity, max_updates = shapes = self._shapes(count)
-        # Batches that fill their block exactly tend to do so every time, and get their own program.
-        is_padded = count != capacity or bool(size and count % size)
-        key = (_signature(columns), shapes, is_padded)
+        signature = _signature(columns)
+        # A program that masks also serves a batch that happens to need no padding.
+        is_padded = (
+            count != capacity
+            or bool(size and count % size)
+            or (signature, shapes, True) in self.programs
+        )
+        key = (signature, shapes, is_padded)
         program = self.programs.get(key)
         if program is None:
             policy.check_columns(columns)
