@@ -60,14 +60,16 @@ def report(results: Results) -> None:
 
     figure = Figure(figsize=(7.5, 0.4 * len(names) + 1), layout="constrained")
     axis = figure.add_subplot(xlabel="steps per second, as a multiple of the fastest peer's")
-    axis.bar_label(axis.barh(names, medians, height=0.6), fmt="%.1f×", padding=3)
+    axis.barh(names, medians, height=0.6)
+    for name, median in zip(names, medians, strict=True):
+        axis.text(max(median, WORKLOADS[name].target) + 0.3, name, f"{median:.1f}×", va="center")
     axis.scatter(
         [WORKLOADS[n].target for n in names], names, marker="|", s=300, c="k", label="target"
     )
     axis.axvline(1, color="gray", linewidth=1)
     axis.margins(x=0.1)
     axis.invert_yaxis()
-    axis.legend(loc="lower right", markerscale=0.6)
+    axis.legend(loc="center right", markerscale=0.6)
     figure.savefig(OUTPUTS / "speed.png", dpi=110)
 
 

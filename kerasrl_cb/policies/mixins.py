@@ -166,7 +166,8 @@ class KLCoeffMixin(PolicyPart):
     def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
         super().finish_batch(batch, stats)
         stats["cur_kl_coeff"] = self.kl_coeff_val
-        if "kl" in stats:
+        # A batch that could not be learned from says nothing about the size of a step.
+        if "kl" in stats and not stats["skipped_updates"]:
             self.update_kl(stats["kl"])
 
     def get_state(self) -> dict[str, Any]:
