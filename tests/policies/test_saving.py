@@ -113,10 +113,8 @@ def test_files_of_every_format_version_still_open(folder):
             policy = own.get_policy(policy_id)
             extra = policy.compute_single_action([1.0], explore=False)[2]
             np.testing.assert_allclose(extra["action_dist_inputs"], parameters, atol=1e-5)
-            assert (
-                policy.timestep > 0
-                and int(policy.optimizer.iterations) + policy.counters["offline_steps"] > 0
-            )
+            assert int(policy.optimizer.iterations) > 0
+            assert (policy.timestep > 0) == (policy_id != "BC")
     assert len(restored.get_policy("DQN").replay_buffer) > 0
     assert len(list(rl.load_samples(folder / "samples"))) > 0
     with zipfile.ZipFile(folder / "policies.keras") as archive:
