@@ -22,6 +22,8 @@ def plan_minibatches(
     order = np.tile(np.arange(runs, dtype=np.int32), (passes, 1))
     if generator is not None and updates > 1:
         generator.permuted(order, axis=1, out=order)
+    if count == updates * size and sequence_length == 1:
+        return order.reshape(-1, size)
     if runs == updates * width:
         plan = order.reshape(-1, width)
         padding = np.zeros(plan.shape, bool)

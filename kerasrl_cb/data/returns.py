@@ -7,14 +7,14 @@ from kerasrl_cb.data.sample_batch import SampleBatch
 
 def discounted_sums(terms: np.ndarray, discount: float, ends: np.ndarray) -> np.ndarray:
     """y[t] = terms[t] + discount * y[t + 1], starting afresh at each row marked in `ends`."""
-    total = 0.0
-    # Python floats outrun NumPy on a serial recurrence, and give a trajectory the same bits
-    # whether it comes alone or among others.
-    sums = [
-        total := term if end else term + discount * total
-        for term, end in zip(terms[::-1].tolist(), ends[::-1].tolist(), strict=True)
-    ]
-    return np.array(sums[::-1], float)
+    sums, weights, reach = terms.astype(float), np.where(ends, 0.0, discount), 1
+    # Each pass doubles the steps that a sum covers. A trajectory gets the same bits whether it
+    # comes alone or among others, and a NaN stays within its own.
+    while (goes_on := weights[:-reach] > 0).any():
+        sums[:-reach] += weights[:-reach] * np.where(goes_on, sums[reach:], 0.0)
+        weights[:-reach] *= weights[reach:]
+        reach *= 2
+    return sums
 
 
 def add_advantages(batch: SampleBatch, gamma: float, lambda_: float) -> SampleBatch:

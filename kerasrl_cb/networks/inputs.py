@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasrl_cb.data.views import ViewRequirement
+from kerasrl_cb.networks.kernels import in_one_pass
 from kerasrl_cb.networks.normalizers import RunningMoments
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout, Leaf
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map
@@ -38,6 +39,13 @@ def _one_hot_leaf(leaf: Leaf, indices: tf.Tensor) -> tf.Tensor:
     leading = indices.shape[1 : len(indices.shape) - len(leaf.shape)]
     flat = tf.reshape(indices, [-1, *leading, leaf.size])
     return tf.concat([one_hot(flat[..., i], size) for i, size in enumerate(leaf.choices)], -1)
+
+
+def _scaled_image(leaf: Leaf, pixels: tf.Tensor) -> tf.Tensor:
+    if leaf.channels_first:
+        rank = len(pixels.shape)
+        pixels = tf.transpose(pixels, [*range(rank - 3), rank - 2, rank - 1, rank - 3])
+    return tf.cast(pixels, tf.float32) * (1.0 / max(float(leaf.high.max()), 1.0))
 
 
 def encode_actions(layout: Layout, actions: Tree) -> Tree:
@@ -98,12 +106,9 @@ class InputEncoder(keras.Layer):
     def _encode_leaf(self, leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
         if leaf.is_categorical:
             return _one_hot_leaf(leaf, tf.cast(values, tf.int32) - leaf.low.astype(np.int32))
-        if leaf.channels_first:
-            rank = len(values.shape)
-            values = tf.transpose(values, [*range(rank - 3), rank - 2, rank - 1, rank - 3])
-        values = tf.cast(values, tf.float32)
         if leaf.is_image:
-            return values * (1.0 / max(float(leaf.high.max()), 1.0))
+            return in_one_pass(lambda pixels: _scaled_image(leaf, pixels), values)
+        values = tf.cast(values, tf.float32)
         if leaf.name in self.normalizers:
             normalized = self.normalizers[leaf.name].normalize(values)
             return tf.clip_by_value(normalized, -OBSERVATION_CLIP, OBSERVATION_CLIP)

@@ -260,11 +260,8 @@ class Building(PolicyPart):
             "`compute_actions` to follow a script."
         )
 
-    def refresh_frozen_constants(self) -> None:
+    def drop_stale_copies(self) -> None:
         """After weights were set from outside. Traces hold `Normalization`'s as constants."""
+        self._runtime.scheduled.clear()
         if refresh_normalization(self):
             self._runtime.compiled.clear()
-
-    def set_weights(self, weights: Any) -> None:
-        super().set_weights(weights)
-        self.refresh_frozen_constants()

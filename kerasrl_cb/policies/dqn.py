@@ -18,7 +18,6 @@ from kerasrl_cb.policies.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.policies.settings import Setting
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import boolean, fraction
-from kerasrl_cb.utils.private_api import write_variable
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -68,11 +67,10 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
 
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         super().on_global_var_update(global_vars)
-        write_variable(self.epsilon.value, self._epsilon_schedule(self.timestep))
+        self.follow_schedule(self.epsilon, self._epsilon_schedule)
 
-    def finish_batch(self, batch: Any, stats: dict[str, Any]) -> None:
-        super().finish_batch(batch, stats)
-        stats["cur_epsilon"] = self._epsilon_schedule(self.timestep)
+    def coefficients(self) -> dict[str, Any]:
+        return super().coefficients() | {"cur_epsilon": self.epsilon}
 
     def build_networks(self) -> None:
         outputs = self.action_size + self.config["dueling"]

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasrl_cb.networks.kernels import faster_gradients
 from kerasrl_cb.policies.optimizers import is_small, join_flat
 
 
@@ -71,7 +72,8 @@ def compute_gradients(
     """
     variables = policy.trainable_variables if variables is None else variables
     scale = policy.optimizer.scale_loss(tf.ones_like(loss))
-    raw = tape.gradient(loss, variables, output_gradients=scale)
+    with faster_gradients():
+        raw = tape.gradient(loss, variables, output_gradients=scale)
     pairs = [
         (tf.convert_to_tensor(g), v) for g, v in zip(raw, variables, strict=True) if g is not None
     ]

@@ -51,6 +51,10 @@ class Learner:
             w for layer in policy.layers for w in layer.non_trainable_weights if id(w) not in still
         ]
 
+    def _observe(self, columns: Columns, mask: tf.Tensor) -> dict[str, tf.Tensor]:
+        self._policy.update_statistics(columns, mask)
+        return self._policy.coefficients()
+
     def _update(self, columns: Columns) -> tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]:
         policy, guard = self._policy, self._policy.update_guard
         minibatch = policy.as_inputs(columns, training=True)
@@ -109,7 +113,7 @@ class Learner:
         program = self.programs.get(key)
         if program is None:
             policy.check_columns(columns)
-            common = (self._update, policy.update_statistics, columns)
+            common = (self._update, self._observe, columns)
             # An off-policy round may be one small update: too short for even a `tf.data` element.
             feeds = not policy.off_policy
             program = self.programs[key] = (
@@ -126,14 +130,14 @@ class Learner:
             plan = plan_minibatches(count, size, self._passes, generator, self._run)
         calls = 1 if max_updates else self._passes
         results = [program.run(columns, count, plan) for _ in range(calls)]
-        names, totals, per_row = results[-1]
-        totals = sum((result[1] for result in results[:-1]), totals)
         updates = calls if plan is None else len(plan)
-        stats: dict[str, Any] = {
-            n: total / updates for n, total in zip(names, totals.tolist(), strict=True)
-        }
-        stats["skipped_updates"] = float(round(stats["skipped_updates"] * updates))
-        for name, table in per_row.items():
+        sums, coefficients, tables = results.pop()
+        for earlier in results:
+            sums = {name: total + earlier.sums[name] for name, total in sums.items()}
+        stats: dict[str, Any] = {name: total / updates for name, total in sums.items()}
+        stats |= coefficients
+        stats["skipped_updates"] = sums["skipped_updates"]
+        for name, table in tables.items():
             stats[name] = table[0] if plan is None else _by_row(table, plan, count)
         return stats
 

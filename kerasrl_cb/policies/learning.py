@@ -94,7 +94,7 @@ class Learning(PolicyPart):
         """
         return batch
 
-    # Mixins extend the next four, each calling `super()`.
+    # Mixins extend the next five, each calling `super()`.
 
     def prepare_batch(self, batch: SampleBatch) -> Columns:
         """The columns for the compiled updates, in NumPy."""
@@ -116,6 +116,10 @@ class Learning(PolicyPart):
         source = "rewards" if self.off_policy else "value_targets"
         if self.config["normalize_rewards"] and source in columns:
             self.reward_moments.update(columns[source], mask)
+
+    def coefficients(self) -> dict[str, tf.Tensor]:
+        """Traced: scalars to report once per batch. Reading them from Python is far slower."""
+        return {}
 
     def after_update(self, minibatch: Inputs) -> None:
         """Traced, after each `train_step`."""

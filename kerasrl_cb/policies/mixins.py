@@ -41,10 +41,6 @@ Stats = dict[str, Any]
 _KL_COEFF_RANGE = (1e-6, 1e4)
 
 
-def _read(variable: keras.Variable) -> float:
-    return read_scalar(variable.value)
-
-
 def _rate_owners(optimizer: Any) -> list[Any]:
     return getattr(optimizer, "optimizers", [optimizer])
 
@@ -68,16 +64,12 @@ class LearningRateSchedule(PolicyPart):
         """The optimizer's own rate."""
         return _rate_owners(self.optimizer)[0].learning_rate
 
-    def _current_rate(self) -> float:
-        rate = self.cur_lr
-        return _read(rate) if isinstance(rate, keras.Variable) else float(rate)
-
     def check_optimizer(self, optimizer: keras.optimizers.Optimizer) -> None:
         super().check_optimizer(optimizer)
         for owner in _rate_owners(optimizer) if self._lr_schedule else ():
             if not isinstance(owner.learning_rate, keras.Variable):
                 raise rate_conflict(self.policy_id, "the optimizer's own schedule")
-            write_variable(owner.learning_rate.value, self._lr_schedule(self.timestep))
+            write_variable(owner.learning_rate, self._lr_schedule(self.timestep))
 
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         super().on_global_var_update(global_vars)
@@ -85,15 +77,14 @@ class LearningRateSchedule(PolicyPart):
             self.check_optimizer(self.optimizer)
 
     def advance(self, env_steps: int, agent_steps: int) -> None:
-        if self._lr_schedule and self._current_rate() != np.float32(
+        if self._lr_schedule and read_scalar(self.cur_lr) != np.float32(
             self._lr_schedule(self.timestep)
         ):
             raise rate_conflict(self.policy_id, "a callback")
         super().advance(env_steps, agent_steps)
 
-    def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
-        super().finish_batch(batch, stats)
-        stats["cur_lr"] = self._current_rate()
+    def coefficients(self) -> dict[str, Any]:
+        return super().coefficients() | {"cur_lr": self.cur_lr}
 
 
 def _points_or_steps(name: str, schedule: Any) -> Any:
@@ -126,11 +117,10 @@ class EntropyCoeffSchedule(PolicyPart):
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         super().on_global_var_update(global_vars)
         if self._entropy_schedule:
-            write_variable(self.entropy_coeff.value, self._entropy_schedule(self.timestep))
+            self.follow_schedule(self.entropy_coeff, self._entropy_schedule)
 
-    def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
-        super().finish_batch(batch, stats)
-        stats["entropy_coeff"] = _read(self.entropy_coeff)
+    def coefficients(self) -> dict[str, Any]:
+        return super().coefficients() | {"entropy_coeff": self.entropy_coeff}
 
 
 class KLCoeffMixin(PolicyPart):
@@ -151,7 +141,7 @@ class KLCoeffMixin(PolicyPart):
     @property
     def kl_coeff_val(self) -> float:
         # The shortest decimal that is this float32: 0.2, and not 0.20000000298.
-        return float(str(np.float32(_read(self.kl_coeff))))
+        return float(str(np.float32(read_scalar(self.kl_coeff))))
 
     def update_kl(self, sampled_kl: float) -> float:
         """× 1.5 above twice `kl_target`, and × 0.5 below half of it (Schulman et al., 2017)."""
@@ -160,7 +150,7 @@ class KLCoeffMixin(PolicyPart):
             value = min(value * 1.5, max(value, high))
         elif sampled_kl < 0.5 * self.kl_target:
             value = max(value * 0.5, min(value, low))
-        write_variable(self.kl_coeff.value, value)
+        write_variable(self.kl_coeff, value)
         return self.kl_coeff_val
 
     def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:

@@ -141,7 +141,7 @@ class Persistence(PolicyPart):
         def apply() -> None:
             for variable, value in pairs:
                 variable.assign(value)
-            self.refresh_frozen_constants()
+            self.drop_stale_copies()
             if "runtime" in state:
                 self._runtime.set_state(state["runtime"])
             self.counters["timestep"] = int(state.get("global_timestep", self.timestep))

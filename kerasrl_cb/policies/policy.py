@@ -1,7 +1,7 @@
 """`Policy`: a Keras model that acts and learns."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -15,13 +15,11 @@ from kerasrl_cb.policies.learning import Learning
 from kerasrl_cb.policies.map_of_one import MapOfOne
 from kerasrl_cb.policies.optimizers import FusedAdam
 from kerasrl_cb.policies.persistence import KERAS_ARGUMENTS, Persistence, take_saved_settings
-from kerasrl_cb.policies.settings import (
-    checked_config,
-)
+from kerasrl_cb.policies.settings import checked_config
 from kerasrl_cb.policies.trainable import Trainable
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike
-from kerasrl_cb.utils.private_api import with_autograph
+from kerasrl_cb.utils.private_api import with_autograph, write_variable
 
 _TRACED_METHODS = ("action_distribution", "compute_loss", "train_step", "value_loss")
 
@@ -181,7 +179,16 @@ class Policy(Acting, Learning, Building, Persistence, MapOfOne, Trainable):
         """Sets `timestep`, and with it every schedule: `{"timestep": t}`."""
         self._runtime.counters["timestep"] = int(global_vars["timestep"])
 
+    def follow_schedule(self, variable: keras.Variable, schedule: Callable[[int], float]) -> None:
+        """Gives `variable` the schedule's value at `timestep`."""
+        value, written = schedule(self.timestep), self._runtime.scheduled
+        # Most of a run is past the last point, and a write costs a twentieth of a DQN round.
+        if written.get(variable.name) != value:
+            write_variable(variable, value)
+            written[variable.name] = value
+
     def update_schedules(self) -> None:
+        self._runtime.scheduled.clear()
         self.on_global_var_update({"timestep": self.timestep})
 
     def advance(self, env_steps: int, agent_steps: int) -> None:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from kerasrl_cb.data.feed import BlockFeed
 from kerasrl_cb.data.minibatches import pad_rows
+from kerasrl_cb.networks.kernels import Target, tuned_for
 from kerasrl_cb.sampling.runners import has_convolution, operation_types
 from kerasrl_cb.utils.private_api import FlatCall
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_items, tree_leaves, tree_like
@@ -17,10 +18,18 @@ _logger = logging.getLogger(__name__)
 Columns = dict[str, Tree]
 # One update: a minibatch in; the stats' names, their values as a vector, and per-row stats out.
 Update = Callable[[Columns], tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]]
-Totals = tuple[list[str], np.ndarray, dict[str, np.ndarray]]
+# Once per block, before its updates: the block and its mask in, the current coefficients out.
+Observe = Callable[[Columns, tf.Tensor], dict[str, tf.Tensor]]
 
 # XLA refuses these, or worse, drops them without a word.
 _NOT_FOR_XLA = {"Assert", "CheckNumerics", "EagerPyFunc", "PrintV2", "PyFunc", "PyFuncStateless"}
+
+
+class Totals(NamedTuple):
+    sums: dict[str, float]
+    coefficients: dict[str, float]
+    # A row of values per update.
+    tables: dict[str, np.ndarray]
 
 
 def _rows_and_mask(planned: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -35,7 +44,7 @@ class EagerProgram:
     """The same updates in a Python loop, where a debugger can follow them."""
 
     def __init__(
-        self, update: Update, observe: Callable[..., None], columns: Columns, feeds: bool
+        self, update: Update, observe: Observe, columns: Columns, feeds: bool
     ) -> None:
         self._update, self._observe = update, observe
         self._feed = (
@@ -45,16 +54,17 @@ class EagerProgram:
     def run(self, columns: Columns, count: int, plan: np.ndarray | None) -> Totals:
         leaves = tree_leaves(columns)
         block = self._feed.carry(leaves) if self._feed else list(map(tf.constant, leaves))
-        self._observe(tree_like(columns, block), tf.ones(count))
+        observed = self._observe(tree_like(columns, block), tf.ones(count))
+        coefficients = {name: float(value) for name, value in observed.items()}
         results = []
         for planned in [np.arange(count)] if plan is None else plan:
             rows, mask = _rows_and_mask(tf.constant(planned))
             minibatch = tree_like(columns, [tf.gather(leaf, rows) for leaf in block])
             results.append(self._update({**minibatch, "mask": mask}))
         names, scalars, per_row = zip(*results, strict=True)
-        return (
-            names[0],
-            np.sum(scalars, axis=0),
+        return Totals(
+            dict(zip(names[0], np.sum(scalars, axis=0).tolist(), strict=True)),
+            coefficients,
             {k: np.stack([r[k] for r in per_row]) for k in per_row[0]},
         )
 
@@ -73,7 +83,7 @@ class Program:
     def __init__(
         self,
         update: Update,
-        observe: Callable[..., None],
+        observe: Observe,
         columns: Columns,
         size: int | None,
         capacity: int | None,
@@ -91,10 +101,15 @@ class Program:
             self._per_row_names = list(per_row)
             return [scalars, *per_row.values()]
 
-        def flat_observe(mask: tf.Tensor, *leaves: tf.Tensor) -> None:
-            observe(tree_like(columns, leaves), mask)
+        def flat_observe(mask: tf.Tensor, *leaves: tf.Tensor) -> list[tf.Tensor]:
+            coefficients = observe(tree_like(columns, leaves), mask)
+            self._coefficient_names = list(coefficients)
+            return [tf.reshape(tf.cast(x, tf.float32), [1]) for x in coefficients.values()]
 
-        self._update = _trace(flat_update, self._specs(size))
+        self._flat_update = flat_update
+        on_cpu = not tf.config.list_logical_devices("GPU")
+        # Most updates go to XLA, and are then traced only this once.
+        self._trace_update("xla" if jit and on_cpu else None)
         self._observe = _trace(flat_observe, self._specs(capacity))
         self._used = [
             index
@@ -106,13 +121,19 @@ class Program:
 
         self._may_fall_back = jit == "auto"
         # On a CPU, XLA's convolutions are twice as slow, and in a loop, sixty times.
-        convolves = has_convolution(self._update) and not tf.config.list_logical_devices("GPU")
+        convolves = has_convolution(self._update) and on_cpu
         if jit == "auto":
             jit = not (convolves or size is None or operation_types(self._update) & _NOT_FOR_XLA)
+            if on_cpu and not jit:
+                self._trace_update("graph" if convolves else None)
         elif jit and convolves:
             self._update, jit = _trace(flat_update, self._specs(size), jit=True), False
         specs = self._compile(jit)
         self._feed = BlockFeed([spec.dtype for spec in specs]) if feeds else None
+
+    def _trace_update(self, target: Target) -> None:
+        with tuned_for(target):
+            self._update = _trace(self._flat_update, self._specs(self._size))
 
     def _specs(self, rows: int | None) -> list[tf.TensorSpec]:
         """A mask, then every leaf."""
@@ -144,14 +165,14 @@ class Program:
 
     def _once(self, *block: tf.Tensor) -> list[tf.Tensor]:
         arguments = self._with_unused(tf.ones(self._size or tf.shape(block[0])[0]), block)
-        self._observe(*arguments)
+        coefficients = self._observe(*arguments)
         scalars, *per_row = self._update(*arguments)
-        return [scalars, *(values[None] for values in per_row)]
+        return [tf.concat([scalars, *coefficients], 0), *(values[None] for values in per_row)]
 
     def _loop(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         *block, plan, sizes = tensors
         real = tf.cast(tf.range(self._capacity) < sizes[0], tf.float32)
-        self._observe(*self._with_unused(real, block))
+        coefficients = self._observe(*self._with_unused(real, block))
 
         def body(number: tf.Tensor, totals: tf.Tensor, *tables: tf.Tensor) -> list[tf.Tensor]:
             planned = tf.gather(plan, number)
@@ -170,9 +191,10 @@ class Program:
 
         tables = [tf.zeros(plan.shape)] * len(self._per_row_names)
         start = [tf.constant(0), tf.zeros(len(self._names)), *tables]
-        return tf.while_loop(
+        _, totals, *tables = tf.while_loop(
             lambda number, *_: number < sizes[1], body, start, parallel_iterations=1
-        )[1:]
+        )
+        return [tf.concat([totals, *coefficients], 0), *tables]
 
     def run(self, columns: Columns, count: int, plan: np.ndarray | None) -> Totals:
         block: Any = [tree_get(columns, path) for path in self._paths]
@@ -189,7 +211,13 @@ class Program:
             if not self._may_fall_back:
                 raise
             _logger.info("Learning without XLA, which cannot compile this model: %s", error)
+            self._trace_update(None)
             self._compile(jit=False)
             totals, *per_row = self._call(block)
         self._may_fall_back = False
-        return self._names, totals, dict(zip(self._per_row_names, per_row, strict=True))
+        values, split = totals.tolist(), len(self._names)
+        return Totals(
+            dict(zip(self._names, values[:split], strict=True)),
+            dict(zip(self._coefficient_names, values[split:], strict=True)),
+            dict(zip(self._per_row_names, per_row, strict=True)),
+        )

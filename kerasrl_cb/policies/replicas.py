@@ -82,10 +82,10 @@ class Replicated(PolicyPart):
             policy.learn_facts(facts)
             policy.counters.update(counters)
             for variable, value in zip(policy.weights, weights, strict=True) if weights else ():
-                write_variable(variable.value, value)
+                write_variable(variable, value)
             if weights and not policy._runtime.has_followed:
                 policy._runtime.has_followed = True
-                policy.refresh_frozen_constants()
+                policy.drop_stale_copies()
         # A mapping that a hook has set on this worker stands until the driver's changes.
         if update.get("mapping") != self._runtime.followed_mapping:
             self._runtime.followed_mapping = update["mapping"]

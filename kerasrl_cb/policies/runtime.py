@@ -31,6 +31,8 @@ class Runtime:
         # The optimizer, and the ids of the variables that it was built for.
         self.optimized: Any = None
         self.is_trained = True
+        # What each schedule last wrote, by its variable's name.
+        self.scheduled: dict[str, float] = {}
         self.replay: Any = None
         # On a remote worker: what has come from the driver so far.
         self.has_followed = False

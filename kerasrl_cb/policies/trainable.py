@@ -182,8 +182,15 @@ class Trainable(Replicated, keras.Model):
                 f"{filepath} is truncated, or does not match this policy's settings and encoder. "
                 f"The policy is as it was. The cause: {error}"
             ) from error
+        self._after_weights_set()
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        self._after_weights_set()
+
+    def _after_weights_set(self) -> None:
         for policy in self.policy_map.values():
-            policy.refresh_frozen_constants()
+            policy.drop_stale_copies()
 
     def require_built(self) -> None:
         if not self.built:

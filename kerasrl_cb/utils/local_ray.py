@@ -37,7 +37,8 @@ def isolated_environment() -> Iterator[Callable[[], None]]:
             # Ray would keep its token under HOME, where workers, with the real one, cannot find it.
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
-        before = {name: os.environ.get(name) for name in variables}
+        # Ray points the program's `breakpoint()` at its own debugger, and never points it back.
+        before = {name: os.environ.get(name) for name in (*variables, "PYTHONBREAKPOINT")}
 
         def restore() -> None:
             for name, value in before.items():

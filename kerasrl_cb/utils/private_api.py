@@ -1,23 +1,28 @@
 """Every use of TensorFlow's and Keras's private names. `tests/utils` pins their behaviour."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.callbacks.monitor_callback import MonitorCallback
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
+from tensorflow.python.util import _pywrap_util_port
 
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("kerasrl_cb"),)
 
 # Naming the device spares each new tensor a placement that costs more than the copy.
 _HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+_gradient_lock = threading.RLock()
 
 
 def _execute(name: str, inputs: list[Any], attributes: tuple[Any, ...], outputs: int) -> list[Any]:
@@ -63,15 +68,46 @@ class VariableReader:
         return [np.asarray(value._numpy()) for value in values]
 
 
-def read_scalar(variable: tf.Variable) -> float:
-    return float(VariableReader([variable])()[0])
+def read_scalar(variable: keras.Variable) -> float:
+    return float(VariableReader([variable.value])()[0])
 
 
-def write_variable(variable: tf.Variable, value: Any) -> None:
+def write_variable(variable: keras.Variable, value: Any) -> None:
     """Assigns a value of the right shape in a fraction of the time of `assign`."""
-    dtype = variable.dtype
-    inputs = [variable.handle, EagerTensor(np.array(value, dtype.as_numpy_dtype), _HOST)]
+    dtype = variable.value.dtype
+    inputs = [variable.value.handle, EagerTensor(np.array(value, dtype.as_numpy_dtype), _HOST)]
     _execute("AssignVariableOp", inputs, ("dtype", dtype.as_datatype_enum), 0)
+
+
+def uses_onednn() -> bool:
+    return _pywrap_util_port.IsMklEnabled()
+
+
+def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """The same values, which XLA may not merge with the operations that follow."""
+    return gen_xla_ops.xla_optimization_barrier([tensor])[0]
+
+
+@contextlib.contextmanager
+def replacing_gradient(op_type: str, rule: Callable[[Any, tf.Tensor], Any]) -> Iterator[None]:
+    """In this thread, `rule(op, upstream)` gives the second input's gradient, unless it is None.
+
+    The public `gradient_override_map` has no effect on a `GradientTape`.
+    """
+    entry, thread = _gradient_registry._registry[op_type], threading.get_ident()
+
+    def gradients(op: Any, upstream: tf.Tensor) -> Any:
+        first, second = stock(op, upstream)
+        is_ours = second is not None and threading.get_ident() == thread
+        replacement = rule(op, upstream) if is_ours else None
+        return first, second if replacement is None else replacement
+
+    with _gradient_lock:
+        stock, entry["type"] = entry["type"], gradients
+        try:
+            yield
+        finally:
+            entry["type"] = stock
 
 
 class AdamInOneStep(keras.optimizers.Adam):
