@@ -7,6 +7,7 @@ import numpy as np
 
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
 from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.networks.normalizers import merged_variance
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.trees import Tree, tree_get
@@ -126,7 +127,7 @@ class RE3UpdateCallbacks(DefaultCallbacks):
         count, mean, variance = self._moments.get(policy_id, (0.0, 0.0, 0.0))
         share = len(distances) / (count + len(distances))
         gap = float(distances.mean()) - mean
-        variance = (1 - share) * (variance + share * gap**2) + share * float(distances.var())
+        variance = merged_variance(variance, float(distances.var()), share, gap)
         self._moments[policy_id] = [count + len(distances), mean + share * gap, variance]
         return variance**0.5
 

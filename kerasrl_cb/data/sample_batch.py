@@ -243,6 +243,13 @@ def blank_rows(example: Tree, count: int) -> Tree:
     return tree_map(lambda leaf: np.zeros((count, *leaf.shape[1:]), leaf.dtype), example)
 
 
+def wide_enough(column: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`column`, or a copy of it if it began with integers and would cut off a later fraction."""
+    if column.dtype == values.dtype or column.dtype.kind == "f":
+        return column
+    return column.astype(np.result_type(column, values), copy=False)
+
+
 def positions_within(lengths: np.ndarray) -> np.ndarray:
     """0, 1, ... for each of consecutive runs of the given lengths."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)

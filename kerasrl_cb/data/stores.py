@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasrl_cb.data.sample_batch import object_column
+from kerasrl_cb.data.sample_batch import object_column, wide_enough
 
 _MIN_FRAME_BYTES = 512
 _POINTER_BYTES = 8
@@ -21,10 +21,7 @@ class ArrayStore:
         self.rows = np.zeros((capacity, *self.shape), self.dtype)
 
     def write(self, index: Any, values: np.ndarray) -> None:
-        if values.dtype != self.dtype and self.dtype.kind != "f":
-            # A column that began with integers must not cut off a later fraction.
-            self.dtype = np.result_type(self.dtype, values.dtype)
-            self.rows = self.rows.astype(self.dtype, copy=False)
+        self.rows = wide_enough(self.rows, values)
         self.rows[index] = values
 
     def read(self, index: np.ndarray) -> np.ndarray:

@@ -4,8 +4,11 @@ Randomness comes in as a matrix of uniform `noise`, so that every runtime draws 
 Continuous actions live in [-1, 1], which `env_actions` stretches to the space's bounds.
 """
 
+import functools
+import itertools
 import math
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -77,6 +80,36 @@ class Categorical:
         return tf.reduce_sum(self.probs * (self.log_probs - other.log_probs), axis=1)
 
 
+class Categoricals:
+    """Several choices of one size. Each becomes a row, so that more of them add no operations."""
+
+    def __init__(self, logits: tf.Tensor, count: int) -> None:
+        self.parameters, self._count = logits, count
+        self.noise_size = int(logits.shape[1])
+        self._choices = Categorical(self._by_choice(logits))
+
+    def _by_choice(self, matrix: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(matrix, [-1, self.noise_size // self._count])
+
+    def _by_row(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(values, [-1, self._count])
+
+    def sample(self, noise: tf.Tensor) -> tf.Tensor:
+        return self._by_row(self._choices.sample(self._by_choice(noise)))
+
+    def mode(self) -> tf.Tensor:
+        return self._by_row(self._choices.mode())
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(self._by_row(self._choices.log_prob(actions)), axis=1)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(self._by_row(self._choices.entropy()), axis=1)
+
+    def kl(self, other: "Categoricals") -> tf.Tensor:
+        return tf.reduce_sum(self._by_row(self._choices.kl(other._choices)), axis=1)
+
+
 class Bernoulli:
     def __init__(self, logits: tf.Tensor) -> None:
         self.parameters = logits
@@ -133,12 +166,26 @@ class Gaussian:
         return tf.reduce_sum(0.5 * (tf.exp(2.0 * log_ratio) + gap * gap - 1.0) - log_ratio, axis=1)
 
 
-def _parts_of(leaf: Leaf) -> list[tuple[Any, int, int]]:
-    """A leaf's independent parts: their class, parameters and action columns."""
-    if leaf.is_categorical:
-        return [(Categorical, size, 1) for size in leaf.choices]
+class _Part(NamedTuple):
+    """An independent part of an action, and how many parameters and action columns it has."""
+
+    make: Callable[[tf.Tensor], Any]
+    width: int
+    columns: int
+    is_categorical: bool = False
+
+
+def _parts_of(leaf: Leaf) -> list[_Part]:
+    if leaf.is_box:
+        return [_Part(Gaussian, 2 * leaf.size, leaf.size)]
+    if not leaf.is_categorical:
+        return [_Part(Bernoulli, leaf.size, leaf.size)]
+    if not leaf.shape:
+        return [_Part(Categorical, leaf.choices[0], 1, True)]
+    runs = ((size, len(list(run))) for size, run in itertools.groupby(leaf.choices))
     return [
-        (Gaussian, 2 * leaf.size, leaf.size) if leaf.is_box else (Bernoulli, leaf.size, leaf.size)
+        _Part(functools.partial(Categoricals, count=count), size * count, count, True)
+        for size, count in runs
     ]
 
 
@@ -154,24 +201,24 @@ class ActionDistribution:
     def __init__(self, layout: Layout, parameters: tf.Tensor, mask: tf.Tensor | None = None):
         self.layout = layout
         kinds = [part for leaf in layout.leaves for part in _parts_of(leaf)]
-        masks = iter(() if mask is None else _split(mask, layout.choices))
-        pieces = _split(parameters, [width for _, width, _ in kinds])
+        widths = [kind.width for kind in kinds if kind.is_categorical]
+        masks = iter(() if mask is None else _split(mask, widths))
+        pieces = _split(parameters, [kind.width for kind in kinds])
         self.parts = [
-            kind(masked(piece, next(masks, None)) if kind is Categorical else piece)
-            for (kind, _, _), piece in zip(kinds, pieces, strict=True)
+            kind.make(masked(piece, next(masks, None)) if kind.is_categorical else piece)
+            for kind, piece in zip(kinds, pieces, strict=True)
         ]
         self.parameters = parameters if mask is None else _join([p.parameters for p in self.parts])
         self.noise_size = int(parameters.shape[1])
 
     @staticmethod
     def parameter_size(layout: Layout) -> int:
-        return sum(width for leaf in layout.leaves for _, width, _ in _parts_of(leaf))
+        return sum(part.width for leaf in layout.leaves for part in _parts_of(leaf))
 
     def _assemble(self, values: list[tf.Tensor]) -> Tree:
         remaining = iter(values)
         per_leaf = [[next(remaining) for _ in _parts_of(leaf)] for leaf in self.layout.leaves]
-        columns = [own[0] if len(own) == 1 else tf.stack(own, axis=1) for own in per_leaf]
-        return actions_from_columns(self.layout, columns)
+        return actions_from_columns(self.layout, list(map(_join, per_leaf)))
 
     def sample(self, noise: tf.Tensor) -> Tree:
         noises = _split(noise, [part.noise_size for part in self.parts])
@@ -184,7 +231,7 @@ class ActionDistribution:
         columns = [
             column
             for leaf, values in zip(self.layout.leaves, tree_leaves(actions), strict=True)
-            for column in _split(flatten_rows(values), [part[2] for part in _parts_of(leaf)])
+            for column in _split(flatten_rows(values), [part.columns for part in _parts_of(leaf)])
         ]
         return _total([p.log_prob(c) for p, c in zip(self.parts, columns, strict=True)])
 

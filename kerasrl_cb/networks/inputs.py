@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.data.sample_batch import positions_within
 from kerasrl_cb.data.views import ViewRequirement
 from kerasrl_cb.networks.kernels import in_one_pass
 from kerasrl_cb.networks.normalizers import RunningMoments
@@ -38,7 +39,9 @@ def _one_hot_leaf(leaf: Leaf, indices: tf.Tensor) -> tf.Tensor:
         return one_hot(indices, leaf.choices[0])
     leading = indices.shape[1 : len(indices.shape) - len(leaf.shape)]
     flat = tf.reshape(indices, [-1, *leading, leaf.size])
-    return tf.concat([one_hot(flat[..., i], size) for i, size in enumerate(leaf.choices)], -1)
+    owners = np.repeat(np.arange(leaf.size, dtype=np.int32), leaf.choices)
+    options = positions_within(np.array(leaf.choices)).astype(np.int32)
+    return tf.cast(tf.equal(tf.gather(flat, owners, axis=len(leading) + 1), options), tf.float32)
 
 
 def _scaled_image(leaf: Leaf, pixels: tf.Tensor) -> tf.Tensor:

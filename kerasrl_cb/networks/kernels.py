@@ -86,8 +86,9 @@ def _filter_gradient(op: Any, upstream: tf.Tensor) -> tf.Tensor | None:
         and op.get_attr("dilations") == [1, 1, 1, 1]
         and op.get_attr("strides") == [1, stride, stride, 1]
         and filters.shape[:3] == (side, side, images.shape[3])
+        and _is_static_float32(images, upstream)
     )
-    if not (is_plain and stride > 1 and side % stride == 0 and _is_static_float32(images, upstream)):
+    if not (is_plain and stride > 1 and side % stride == 0):
         return None
     return _compiled(lambda *both: _by_tiles(*both, stride, side // stride))(images, upstream)
 

@@ -8,6 +8,11 @@ import tensorflow as tf
 _ROWS_IN_VALUE_MEAN = 2048.0
 
 
+def merged_variance(earlier: Any, added: Any, share: Any, gap: Any) -> Any:
+    """Of two groups, from their variances, the second's share of rows, and the gap in mean."""
+    return (1 - share) * (earlier + share * gap * gap) + share * added
+
+
 class RunningMoments(keras.Layer):
     """The mean and variance of all rows seen, merged by batch (Chan et al., 1979)."""
 
@@ -53,8 +58,9 @@ class RunningMoments(keras.Layer):
         self, added: tf.Tensor, share: tf.Tensor, gap: tf.Tensor, variance: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The new mean and variance, from a batch's size, share, gap in mean, and variance."""
-        kept = (1 - share) * (self.variance.value + share * gap * gap)
-        return self.mean.value + share * gap, kept + share * variance
+        return self.mean.value + share * gap, merged_variance(
+            self.variance.value, variance, share, gap
+        )
 
 
 class ValueMoments(RunningMoments):

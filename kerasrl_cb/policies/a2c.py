@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policies.mixins import EntropyCoeffSchedule, ValueNetworkMixin
+from kerasrl_cb.policies.pg import policy_gradient_loss
 from kerasrl_cb.policies.stochastic import ADVANTAGE_SETTINGS, MEMORY_SETTINGS, StochasticPolicy
 
 
@@ -31,15 +32,6 @@ class A2C(EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolicy):
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
         """-A log π + c (V - target)² - α H"""
         batch = self.as_inputs(batch)
-        distribution = self.action_distribution(batch)
-        stats = batch.means(
-            policy_loss=-self.advantages_of(batch) * distribution.log_prob(batch["actions"]),
-            entropy=distribution.entropy(),
-        )
+        loss, stats = policy_gradient_loss(self, batch)
         stats["vf_loss"] = self.value_loss(batch)
-        loss = (
-            stats["policy_loss"]
-            + self.config["vf_loss_coeff"] * stats["vf_loss"]
-            - self.entropy_coeff * stats["entropy"]
-        )
-        return loss, stats
+        return loss + self.config["vf_loss_coeff"] * stats["vf_loss"], stats

@@ -46,7 +46,8 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
             functools.partial(check_points, check_value=fraction),
         ),
         "hidden_units": (128, 128),
-        "activation": "relu",
+        # A smooth activation keeps the small gaps between actions' values steadier than ReLU.
+        "activation": "silu",
         "lr": 5e-4,
         "grad_clip": 10.0,
         "normalize_observations": True,

@@ -22,6 +22,16 @@ def _whole_episodes(name: str, mode: Any) -> str:
     return mode
 
 
+def policy_gradient_loss(policy: Any, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+    """-A log π - α H"""
+    distribution = policy.action_distribution(batch)
+    stats = batch.means(
+        policy_loss=-policy.advantages_of(batch) * distribution.log_prob(batch["actions"]),
+        entropy=distribution.entropy(),
+    )
+    return stats["policy_loss"] - policy.entropy_coeff * stats["entropy"], stats
+
+
 @keras.saving.register_keras_serializable("kerasrl_cb")
 class PG(EntropyCoeffSchedule, StochasticPolicy):
     """The plain policy gradient, from the returns of whole episodes. It serves every space.
@@ -46,11 +56,4 @@ class PG(EntropyCoeffSchedule, StochasticPolicy):
         return add_advantages(batch, self.config["gamma"], 1.0)
 
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
-        """-G log π - α H"""
-        batch = self.as_inputs(batch)
-        distribution = self.action_distribution(batch)
-        stats = batch.means(
-            policy_loss=-self.advantages_of(batch) * distribution.log_prob(batch["actions"]),
-            entropy=distribution.entropy(),
-        )
-        return stats["policy_loss"] - self.entropy_coeff * stats["entropy"], stats
+        return policy_gradient_loss(self, self.as_inputs(batch))

@@ -43,9 +43,7 @@ def _trace(function: Any, specs: list[tf.TensorSpec], jit: bool = False) -> Any:
 class EagerProgram:
     """The same updates in a Python loop, where a debugger can follow them."""
 
-    def __init__(
-        self, update: Update, observe: Observe, columns: Columns, feeds: bool
-    ) -> None:
+    def __init__(self, update: Update, observe: Observe, columns: Columns, feeds: bool) -> None:
         self._update, self._observe = update, observe
         self._feed = (
             BlockFeed([tf.as_dtype(x.dtype) for x in tree_leaves(columns)]) if feeds else None

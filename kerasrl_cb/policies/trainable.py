@@ -1,8 +1,9 @@
 """What a `Policy` and a `MultiAgentPolicy` share: `fit`, `evaluate`, and safe saving."""
 
+import dataclasses
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from kerasrl_cb.data.offline import is_recorded_data
 from kerasrl_cb.policies.replicas import Replicated
 from kerasrl_cb.policies.runtime import Runtime
 from kerasrl_cb.training.algorithm import Algorithm
+from kerasrl_cb.training.settings import RunSettings
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version
 from kerasrl_cb.utils.files import PathLike, replacing
@@ -56,7 +58,19 @@ class Trainable(Replicated, keras.Model):
         epochs: int = 1,
         steps_per_epoch: int | None = None,
         callbacks: Any = None,
-        **settings: Any,
+        num_envs: int | None = None,
+        env_config: Mapping[str, Any] | None = None,
+        validation_episodes: int = 0,
+        validation_env: Any = None,
+        validation_data: Any = None,
+        validation_freq: int | Sequence[int] = 1,
+        initial_epoch: int = 0,
+        num_workers: int = 0,
+        worker_timeout_s: float = RunSettings.worker_timeout_s,
+        restart_failed_envs: bool = False,
+        no_done_at_end: bool = False,
+        verbose: int | str = "auto",
+        **unknown: Any,
     ) -> keras.callbacks.History:
         """Trains in an env or on recorded data. Calling it again goes on where it stopped.
 
@@ -81,19 +95,19 @@ class Trainable(Replicated, keras.Model):
             validation_freq: validate every so many epochs, or after those in a list.
             initial_epoch: the number of epochs already done.
             num_workers: Ray actors that sample; 0 stays in this process.
-            worker_timeout_s: how long a worker may take over a task before it is replaced; 300.
+            worker_timeout_s: how long a worker may take over a task before it is replaced.
             restart_failed_envs: make an env again when it raises, and go on.
             no_done_at_end: count agents left unmarked at an episode's end as truncated.
             verbose: 0 for silence, 1 for a progress bar, 2 for a line per epoch.
         """
+        given = locals()
+        settings = {field.name: given[field.name] for field in dataclasses.fields(RunSettings)}
         if env is None:
             raise TypeError("`fit` needs an env or recorded data. Received: None")
         source = _with_actions(env, actions)
-        settings |= {
-            "epochs": arguments.count("epochs", epochs),
-            "steps_per_epoch": steps_per_epoch,
-        }
-        with Algorithm(self, source, callbacks=callbacks, **settings) as algorithm:
+        arguments.count("epochs", epochs)
+        # `Algorithm` refuses an unknown keyword, and suggests the nearest.
+        with Algorithm(self, source, callbacks=callbacks, **settings, **unknown) as algorithm:
             algorithm.begin()
             while algorithm.epoch < epochs and not self.stop_training:
                 algorithm.train()

@@ -19,6 +19,7 @@ Columns = dict[str, Tree]
 # LiteRT runs on one core and repacks the weights at each call; past these, TensorFlow wins.
 _LITERT_MAX_WEIGHTS = 1_000_000
 _LITERT_MAX_PRODUCTS = 50_000_000
+_LITERT_MAX_CONVOLVED_PRODUCTS = 5_000_000
 
 
 class Compiled:
@@ -39,8 +40,6 @@ class Compiled:
         self.live = runners.GraphRunner(function, self._example)
         read = {id(variable) for variable in self.live.concrete.variables}
         self._variables = [variable for variable in policy.variables if id(variable.value) in read]
-        if not runners.HAS_LITERT or runners.has_convolution(self.live.concrete):
-            self._variables = None
 
     def _leaves(self, columns: Columns) -> list[np.ndarray]:
         names = self._flat_names
@@ -49,7 +48,9 @@ class Compiled:
 
     def _lite_runner(self, rows: int) -> runners.LiteRunner | None:
         """Chosen by a rule and never by timing, so that a seed reproduces."""
-        if self._variables is None:
+        if self._variables is None or not runners.HAS_LITERT:
+            return None
+        if runners.convolved_products(self.live.concrete) * rows > _LITERT_MAX_CONVOLVED_PRODUCTS:
             return None
         weights = sum(int(np.prod(variable.shape)) for variable in self._variables)
         if weights > _LITERT_MAX_WEIGHTS or weights * rows > _LITERT_MAX_PRODUCTS:

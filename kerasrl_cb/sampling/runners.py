@@ -1,6 +1,7 @@
 """Ways to run one function of tensors on NumPy arrays: as a graph, eagerly, or in LiteRT."""
 
 import importlib.util
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +24,21 @@ def operation_types(function: Any) -> set[str]:
     return {node.op for node in (*graph.node, *inner)}
 
 
+def _convolves(operation_type: str) -> bool:
+    return "Conv" in operation_type and "Convert" not in operation_type
+
+
 def has_convolution(function: Any) -> bool:
-    return any("Conv" in name and "Convert" not in name for name in operation_types(function))
+    return any(map(_convolves, operation_types(function)))
+
+
+def convolved_products(function: Any) -> float:
+    """The multiplications per row in a concrete function's convolutions; infinite if unknown."""
+    plain = [op for op in function.graph.get_operations() if op.type == "Conv2D"]
+    if set(filter(_convolves, operation_types(function))) != {op.type for op in plain}:
+        return math.inf
+    shapes = [op.outputs[0].shape[1:] + op.inputs[1].shape[:-1] for op in plain]
+    return sum(shape.num_elements() or math.inf for shape in shapes)
 
 
 class EagerRunner:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from kerasrl_cb.callbacks.binding import Hooks, flatten_callbacks
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
-from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, object_column
+from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, object_column, wide_enough
 from kerasrl_cb.data.sequences import sequence_dataset
 from kerasrl_cb.envs.base import reward_array, snapshot
 from kerasrl_cb.sampling.buffers import ID_COLUMNS
@@ -155,7 +155,7 @@ class SampleCollector(BatchedCollector):
 
         for name, column in buffers.columns.items():
             if name in given and name != "actions":
-                buffers.columns[name] = tree_map(_wide_enough, column, row[name])
+                buffers.columns[name] = tree_map(_able_to_hold, column, row[name])
             elif name not in row and name not in ("obs", "action_mask") and "state_in" not in name:
                 row[name] = blank_rows(tree_map(lambda leaf: leaf[0], column), 1)
         return row
@@ -246,10 +246,7 @@ class SampleCollector(BatchedCollector):
         return dataset(key, batches.get(key, SampleBatch()))
 
 
-def _wide_enough(column: np.ndarray, row: np.ndarray) -> np.ndarray:
-    """A column that began with an integer must not cut off a later fraction."""
+def _able_to_hold(column: np.ndarray, row: np.ndarray) -> np.ndarray:
     if row.shape[1:] != column.shape[2:]:
         raise ValueError(f"A value of shape {row.shape[1:]} follows ones of {column.shape[2:]}.")
-    if column.dtype.kind == row.dtype.kind == "f":
-        return column
-    return column.astype(np.result_type(column, row), copy=False)
+    return wide_enough(column, row)

@@ -1,5 +1,7 @@
 """Action masks: one flag per categorical option, in the order of the action space's leaves."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from kerasrl_cb.utils.trees import Tree, tree_leaves
 def flat_mask(mask: Tree, actions: Layout) -> np.ndarray:
     """A batch of masks, flat or nested like the action space, as one boolean matrix."""
     parts = [np.atleast_1d(part) for part in tree_leaves(mask)]
-    parts = [part.reshape(len(part), np.prod(part.shape[1:], dtype=int)) for part in parts]
+    parts = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
     flat = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
     if flat.shape[1] != sum(actions.choices):
         raise ValueError(
@@ -24,16 +26,22 @@ def flat_mask(mask: Tree, actions: Layout) -> np.ndarray:
 
 def stack_masks(masks: Sequence[Any], actions: Layout) -> np.ndarray:
     """Single masks as a boolean matrix. A missing mask allows everything."""
-    everything = np.ones(sum(actions.choices), bool)
-    rows = [
-        everything if mask is None else np.concatenate([np.ravel(x) for x in tree_leaves(mask)])
-        for mask in masks
-    ]
+    rows = [_as_row(mask, actions) for mask in masks]
+    if len(set(map(len, rows))) == 1:
+        return flat_mask(np.array(rows), actions)
     return np.concatenate([flat_mask(row[None], actions) for row in rows])
+
+
+def _as_row(mask: Any, actions: Layout) -> np.ndarray:
+    if mask is None:
+        return np.ones(sum(actions.choices), bool)
+    if type(mask) is np.ndarray:
+        return mask.ravel()
+    return np.concatenate([np.ravel(part) for part in tree_leaves(mask)])
 
 
 def first_empty_mask(mask: np.ndarray, actions: Layout) -> int | None:
     """The first row in which some choice has no option left."""
-    starts = np.cumsum([0, *actions.choices[:-1]])
+    starts = list(itertools.accumulate(actions.choices[:-1], initial=0))
     allowed = np.logical_or.reduceat(mask, starts, axis=1)
     return None if allowed.all() else int(np.argmin(allowed.all(axis=1)))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kerasrl_cb as rl
 from kerasrl_cb.data.minibatches import plan_minibatches
-from kerasrl_cb.data.returns import add_advantages
+from kerasrl_cb.data.returns import add_advantages, discounted_sums
 
 
 def batch_of_five():
@@ -78,6 +78,20 @@ def test_gae_by_hand():
     # The errors are 1, 3; 1, -4; and 5.
     assert batch["advantages"].tolist() == [1.75, 3.0, 0.0, -4.0, 5.0]
     assert batch["value_targets"].tolist() == [3.75, 7.0, 6.0, 4.0, 7.0]
+
+
+@given(st.lists(st.tuples(st.floats(-9, 9), st.booleans()), max_size=40), st.floats(0, 1))
+def test_discounted_sums_follow_the_recurrence_and_ignore_other_trajectories(rows, discount):
+    terms, ends = np.array([*rows, (1.0, True)]).T
+    ends, expected = ends.astype(bool), terms.copy()
+    for row in np.flatnonzero(~ends)[::-1]:
+        expected[row] += discount * expected[row + 1]
+    alone = discounted_sums(terms, discount, ends)
+    np.testing.assert_allclose(alone, expected, atol=1e-9)
+    among = discounted_sums(
+        np.append(terms, [np.nan] * 70), discount, np.append(ends, [False] * 70)
+    )
+    np.testing.assert_array_equal(among[: len(alone)], alone)
 
 
 def test_rllibs_compute_advantages_without_gae():

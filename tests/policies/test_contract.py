@@ -110,6 +110,20 @@ def test_a_loaded_policy_makes_the_same_next_update(case, tmp_path):
     policy.set_state(state)
 
 
+def test_every_policy_loads_in_a_new_process(tmp_path):
+    for case in CASES:
+        trained(case)[0].save(tmp_path / f"{case}.keras")
+    program = f"""
+import json, pathlib, keras, kerasrl_cb
+print(json.dumps({{
+    path.stem: keras.models.load_model(path).predict({OBSERVATIONS.tolist()}).tolist()
+    for path in pathlib.Path().iterdir()
+}}))
+"""
+    results = json.loads(run_python("-c", program, cwd=tmp_path).stdout)
+    assert results == {case: trained(case)[0].predict(OBSERVATIONS).tolist() for case in CASES}
+
+
 @each_case
 def test_litert_and_onnx_give_the_policys_actions(case, tmp_path):
     policy = trained(case)[0]

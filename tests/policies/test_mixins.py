@@ -239,3 +239,15 @@ def test_settings_as_people_write_them():
     )
     clean = rl.PPO(hidden_units=(8, 8), gamma=1.0, minibatch_size=100, seed=1, activation="relu")
     assert repr(loose.config) == repr(clean.config)
+
+
+@pytest.mark.parametrize("in_league", [False, True])
+def test_a_finished_schedule_holds_after_the_weights_are_rewound(in_league):
+    dqn = rl.DQN(epsilon_schedule=[(0, 1.0), (10, 0.25)], **SPACES)
+    model = rl.MultiAgentPolicy({"agent0": dqn}) if in_league else dqn
+    first = model.get_weights()
+    model.advance(20, 20)
+    model.set_weights(first)
+    assert float(dqn.epsilon) == 1.0
+    model.advance(1, 1)
+    assert float(dqn.epsilon) == 0.25

@@ -7,11 +7,11 @@ from gymnasium import spaces
 import kerasrl_cb as rl
 from kerasrl_cb.sampling import runners
 from kerasrl_cb.utils.trees import tree_map
-from tests.envs_with_known_answers import SCALAR, TWO, Counter
+from tests.envs_with_known_answers import SCALAR, TWO, AnySpaces, Counter
 from tests.support import SPACES, sample, small_ppo
 
 BOX = spaces.Box(-2, 3, (2,))
-MIXED = spaces.Dict(move=BOX, keys=spaces.MultiBinary(2), pick=spaces.MultiDiscrete([2, 3]))
+MIXED = spaces.Dict(move=BOX, keys=spaces.MultiBinary(2), pick=spaces.MultiDiscrete([2, 2, 3]))
 needs_litert = pytest.mark.skipif(not runners.HAS_LITERT, reason="LiteRT has no wheel here")
 
 
@@ -50,6 +50,18 @@ def test_the_two_runners_agree(cls, actions, settings):
         graph = actor.act_now(inputs, np.random.default_rng(1))
         tree_map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4, rtol=2e-4), lite, graph)
     assert uses_litert(policy)
+
+
+@needs_litert
+@pytest.mark.parametrize(("side", "is_small"), [(7, True), (200, False)])
+def test_small_convolutions_act_in_litert(side, is_small):
+    layers = [keras.layers.Conv2D(16, 3, activation="relu"), keras.layers.GlobalMaxPool2D()]
+    policy = small_ppo(encoder=keras.Sequential(layers))
+    for _ in range(2):
+        batch = sample(policy, lambda: AnySpaces(spaces.Box(0, 1, (side, side, 3))))
+        np.testing.assert_allclose(batch["vf_preds"], policy.value(batch["obs"]), atol=1e-5)
+        policy.set_weights([1.5 * weight for weight in policy.get_weights()])
+    assert uses_litert(policy) == is_small
 
 
 class Untracked(keras.Layer):

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import psutil
 import pytest
+from gymnasium import spaces
 
 import kerasrl_cb as rl
 from kerasrl_cb.sampling import ray_cluster
@@ -54,6 +55,8 @@ def test_our_own_ray_is_private_and_leaves_nothing_behind(tmp_path, monkeypatch)
     # As if the program had imported Ray with its defaults.
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.setenv("HOME", str(tmp_path))
+    # Ray sets this, and an earlier test's own Ray may have left it behind.
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
     before, environment, during = descendants(), dict(os.environ), set()
 
     def inspect(algorithm):
@@ -170,6 +173,30 @@ class TestOnOneRay:
             return model
 
         assert same_weights(run(), run())
+
+    def test_the_other_algorithms_learn_from_a_worker_whose_env_fails_once(self):
+        class Flaky(Lifetimes):
+            action_space, has_failed = spaces.Box(-1, 1, (1,)), False
+
+            def step(self, actions):
+                if self.episode == 2 and not Flaky.has_failed:
+                    Flaky.has_failed = True
+                    raise OSError("The simulator went away.")
+                return super().step(actions)
+
+        small = {"hidden_units": [4], "rollout_fragment_length": 16}
+        replay = small | {"learning_starts": 0, "train_batch_size": 4}
+        policies = {"PG": rl.PG(**small), "A2C": rl.A2C(**small)}
+        policies |= {"SAC": rl.SAC(**replay), "TD3": rl.TD3(**replay)}
+        model = without_xla(rl.MultiAgentPolicy(policies, seed=0))
+        options = {"num_workers": 1, "num_envs": 1, "steps_per_epoch": 1}
+        agents = dict.fromkeys(policies, (0, 4, 1))
+        with rl.Algorithm(model, lambda: Flaky(agents), restart_failed_envs=True, **options) as run:
+            assert run.train()["num_faulty_episodes"] == 1
+            run.workers.sync_weights()
+            _, remote = run.workers.foreach_worker(lambda worker: worker.model.get_weights())
+        assert all(int(policy.optimizer.iterations) for policy in policies.values())
+        assert same_weights(model, remote)
 
     def test_repeated_failure_ends_the_run_with_the_first_cause(self, tmp_path, monkeypatch):
         monkeypatch.setattr("kerasrl_cb.sampling.ray_workers.MAX_FAILURES_IN_A_ROW", 2)

@@ -1,3 +1,5 @@
+import dataclasses
+import inspect
 import io
 import re
 import signal
@@ -8,6 +10,7 @@ import tensorflow as tf
 
 import kerasrl_cb as rl
 from kerasrl_cb.data.feed import BlockFeed
+from kerasrl_cb.training.settings import RunSettings
 from tests.envs_with_known_answers import Counter
 from tests.support import SPACES, TrainBatches, fit, run_python, small_ppo, without_xla
 
@@ -50,6 +53,12 @@ def test_fit_in_a_loop_goes_on_with_new_episodes_and_no_new_trace(make):
 def test_epochs_is_the_last_epochs_number():
     history = fit(small_ppo(), Counter, epochs=np.int64(4), initial_epoch=2, steps_per_epoch=1.1e1)
     assert (history.epoch, history.history["timesteps_total"]) == ([2, 3], [20, 40])
+
+
+def test_fit_and_algorithm_have_the_same_defaults():
+    shown = inspect.signature(rl.Policy.fit).parameters
+    defaults = {field.name: field.default for field in dataclasses.fields(RunSettings)}
+    assert {name: shown[name].default for name in defaults} == defaults | {"epochs": 1}
 
 
 def test_algorithm_fires_keras_hooks_too_and_stops_once():

@@ -1,3 +1,4 @@
+import keras
 import minari
 import numpy as np
 import pytest
@@ -71,6 +72,18 @@ def test_a_continuous_clone_from_bare_arrays_stays_within_the_envs_bounds():
     policy = small_bc()
     policy.fit((SIGNS, 3 * SIGNS), epochs=15, verbose=0)
     assert policy.evaluate(lambda: Match(continuous=True))["episode_return_mean"] == 0
+
+
+def test_a_clone_saves_and_exports(tmp_path):
+    observations = np.linspace(-1, 1, 64, dtype=np.float32)[:, None]
+    actions = (observations[:, 0] > 0).astype(int)
+    policy = without_xla(rl.BC(hidden_units=[8], lr=0.05, seed=0))
+    policy.fit(observations, actions, epochs=30, verbose=0)
+    policy.save(tmp_path / "clone.keras")
+    policy.export(tmp_path / "clone")
+    ends = observations[[0, 20, -20, -1]]
+    assert keras.models.load_model(tmp_path / "clone.keras").predict(ends).tolist() == [0, 0, 1, 1]
+    assert tf.saved_model.load(tmp_path / "clone").serve(ends).numpy().tolist() == [0, 0, 1, 1]
 
 
 def test_ppo_is_pre_trained_and_goes_on_in_an_env():

@@ -1,5 +1,7 @@
 """Fails here first when TensorFlow or Keras changes a private name that the package uses."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -8,16 +10,36 @@ from kerasrl_cb.utils import private_api
 
 
 def test_calls_reads_and_writes():
-    variable = tf.Variable([1.0, 2.0])
-    function = tf.function(lambda x: [x * variable, x + 1]).get_concrete_function(
+    variable = keras.Variable([1.0, 2.0])
+    function = tf.function(lambda x: [x * variable.value, x + 1]).get_concrete_function(
         tf.TensorSpec((2,))
     )
     private_api.write_variable(variable, [3, 4])
-    assert private_api.VariableReader([variable])()[0].tolist() == [3, 4]
+    assert private_api.VariableReader([variable.value])()[0].tolist() == [3, 4]
     assert np.array(private_api.FlatCall(function)([np.float32([2, 2])])).tolist() == [
         [6, 8],
         [3, 3],
     ]
+
+
+def test_a_replaced_gradient_holds_only_within_its_block():
+    left, right = tf.ones((1, 1)), tf.Variable([[2.0]])
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            product = left @ right
+        return tape.gradient(product, right).numpy().item()
+
+    with private_api.replacing_gradient("MatMul", lambda op, upstream: 7 * upstream):
+        assert gradient() == 7
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(gradient).result() == 1
+    assert gradient() == 1
+
+
+def test_the_barrier_keeps_values():
+    assert tf.function(private_api.optimization_barrier, jit_compile=True)(tf.constant(3.0)) == 3
+    assert private_api.uses_onednn() in (True, False)
 
 
 def test_autograph_converts_a_branch():

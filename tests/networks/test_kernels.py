@@ -1,0 +1,88 @@
+"""The faster kernels give TensorFlow's own gradients."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import kerasrl_cb as rl
+from kerasrl_cb.networks import kernels
+from kerasrl_cb.sampling.runners import operation_types
+from tests.envs_with_known_answers import AnySpaces
+from tests.support import sample
+
+
+@pytest.fixture(autouse=True)
+def as_without_onednn(monkeypatch):
+    monkeypatch.setattr(kernels, "uses_onednn", lambda: False)
+
+
+def compare(operation, shapes, target):
+    """Returns the operators of the tuned gradient."""
+    generator = np.random.default_rng(0)
+    inputs = [tf.constant(generator.standard_normal(shape, np.float32)) for shape in shapes]
+
+    def gradients(*tensors):
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            loss = tf.reduce_sum(tf.sin(0.1 * operation(*tensors)))
+        with kernels.faster_gradients():
+            return tape.gradient(loss, tensors)
+
+    with kernels.tuned_for(target):
+        tuned = tf.function(gradients, autograph=False, jit_compile=target == "xla")
+        tuned = tuned.get_concrete_function(*inputs)
+    for ours, stock in zip(tuned(*inputs), gradients(*inputs), strict=True):
+        np.testing.assert_allclose(ours, stock, atol=2e-4)
+    return operation_types(tuned)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "is_replaced"),
+    [
+        ([(5, 3), (3, 7)], {}, True),
+        ([(5, 7), (7, 2)], {}, True),
+        ([(5, 7), (2, 7)], {"transpose_b": True}, False),
+        ([(600, 64), (64, 64)], {}, False),
+    ],
+)
+def test_matrix_products(shapes, options, is_replaced):
+    operators = compare(lambda left, right: tf.matmul(left, right, **options), shapes, "xla")
+    assert ("XlaOptimizationBarrier" in operators) == is_replaced
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "options", "is_replaced"),
+    [
+        ((32, 20, 16, 3), (8, 8, 3, 5), {"strides": 4}, True),
+        ((3, 11, 14, 2), (4, 4, 2, 3), {"strides": 2}, True),
+        ((2, 13, 10, 1), (6, 6, 1, 2), {"strides": 2}, True),
+        ((2, 9, 9, 2), (3, 3, 2, 2), {"strides": 3}, True),
+        ((2, 9, 9, 2), (3, 3, 2, 2), {"strides": 2}, False),
+        ((2, 9, 9, 2), (4, 2, 2, 2), {"strides": 2}, False),
+        ((2, 9, 9, 2), (4, 4, 2, 2), {"strides": (2, 1)}, False),
+        ((2, 9, 9, 2), (4, 4, 2, 2), {"strides": 2, "padding": "SAME"}, False),
+    ],
+)
+def test_convolutions(images, filters, options, is_replaced):
+    options = {"padding": "VALID"} | options
+    operators = compare(lambda *both: tf.nn.conv2d(*both, **options), [images, filters], "graph")
+    assert ("XlaOptimizationBarrier" in operators) == is_replaced
+
+
+def test_an_image_policy_makes_the_same_update_as_when_run_eagerly():
+    image = spaces.Box(0, 255, (2, 38, 41), np.uint8)
+    tuned, eager = (rl.A2C(seed=0, rollout_fragment_length=8) for _ in range(2))
+    tuned.compile(keras.optimizers.SGD(0.1))
+    eager.compile(keras.optimizers.SGD(0.1), run_eagerly=True)
+    for policy in (tuned, eager):
+        batch = sample(policy, lambda: AnySpaces(image))
+        before = policy.get_weights()
+        policy.learn_on_batch(batch)
+    changes = [
+        abs(after - start).max() for after, start in zip(eager.get_weights(), before, strict=True)
+    ]
+    assert np.median(changes) > 1e-4
+    for ours, stock in zip(tuned.get_weights(), eager.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, stock, atol=1e-5)
