@@ -64,7 +64,7 @@ class RunningMoments(keras.Layer):
 
 
 class ValueMoments(RunningMoments):
-    """For value targets: the mean of the latest rows, and the average spread around it.
+    """For value targets: a mean that follows their drift, and the average spread around it.
 
     Bootstrapped targets drift for a long time. Counted as spread, the drift would swamp the
     differences between states. It also makes an episode's late states look better or worse than
@@ -74,6 +74,8 @@ class ValueMoments(RunningMoments):
     def _merged(
         self, added: tf.Tensor, share: tf.Tensor, gap: tf.Tensor, variance: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        step = tf.clip_by_value(added / _ROWS_IN_VALUE_MEAN, share, 1.0)
+        # A gap that is small beside the spread is mostly chance, and following it shakes the critic.
+        is_drift = gap * gap / (gap * gap + variance + 1e-8)
+        step = tf.maximum(is_drift * tf.minimum(added / _ROWS_IN_VALUE_MEAN, 1.0), share)
         spread = variance + tf.square((1 - step) * gap)
         return self.mean.value + step * gap, (1 - share) * self.variance.value + share * spread

@@ -30,7 +30,7 @@ class StochasticPolicy(LearningRateSchedule, Policy):
     settings = {
         "normalize_observations": True,
         "initial_log_std": Setting(
-            0.0,
+            -0.5,
             "Log of a continuous action's first deviation, where its range is ±1.",
             number(-20, 5),
         ),

@@ -78,8 +78,10 @@ class Leaf:
             raise ValueError(
                 f"{self.name} has shapes {shapes}, but its space {self.space} has {self.shape}"
             ) from None
-        if array.shape[1:] != self.shape or array.ndim == 0:
-            if self.size != 1 or array.ndim == 0 or array.size != len(array):
+        if array.ndim == 0:
+            raise ValueError(f"{self.name} is a single value, and not one per row")
+        if array.shape[1:] != self.shape:
+            if self.size != 1 or array.size != len(array):
                 raise ValueError(
                     f"{self.name} has shape {array.shape[1:]}, "
                     f"but its space {self.space} has shape {self.shape}"

@@ -9,6 +9,13 @@ from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.arguments import boolean, count, optional, positive_count
 
 DEFAULT_STEPS_PER_EPOCH = 10_000
+# What users of Keras, Stable-Baselines3 and keras-rl will try.
+_HABITS = {
+    "batch_size": "Give the policy a `minibatch_size`, or off-policy a `train_batch_size`.",
+    **dict.fromkeys(
+        ("total_timesteps", "nb_steps"), "A run is `epochs` × `steps_per_epoch` env steps."
+    ),
+}
 
 
 def _env_config(name: str, value: Any) -> dict[str, Any]:
@@ -57,7 +64,7 @@ class RunSettings:
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "RunSettings":
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords.keys() - set(known):
-            advice = arguments.suggestion(name, [*known, "callbacks"])
+            advice = _HABITS.get(name) or arguments.suggestion(name, [*known, "callbacks"])
             raise TypeError(f"`{name}` is not an argument of training. {advice}")
         return cls(**keywords)
 

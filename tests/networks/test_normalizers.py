@@ -27,4 +27,11 @@ def test_drift_in_value_targets_is_not_counted_as_spread():
     moments = ValueMoments()
     for level in (0, -30, -60):
         update(moments, level + np.tile([-2.0, 2.0], 1024))
-    assert (float(moments.mean), float(moments.deviation)) == pytest.approx((-60, 2), rel=1e-4)
+    assert (float(moments.mean), float(moments.deviation)) == pytest.approx((-60, 2), rel=0.01)
+
+
+def test_chance_differences_between_rounds_barely_move_the_value_mean():
+    moments = ValueMoments()
+    for level in [0] * 50 + [1]:
+        update(moments, level + np.tile([-10.0, 10.0], 1024))
+    assert float(moments.mean) == pytest.approx(1 / 51, rel=1e-3)

@@ -367,3 +367,18 @@ def test_replay_learners_get_the_next_steps_views():
     np.testing.assert_array_equal(
         seen.joined()["new_frames"][..., 0], seen.joined()["new_obs"] + [-1, 0]
     )
+
+
+@pytest.mark.filterwarnings("error:When providing `inputs` as a dict")
+def test_an_encoder_of_named_inputs_is_cloned_and_loaded_without_a_warning(tmp_path):
+    inputs = {"stock": keras.Input((1,), name="stock"), "day": keras.Input((7,), name="day")}
+    features = keras.layers.Dense(4)(keras.layers.Concatenate()(list(inputs.values())))
+    observed = spaces.Dict(stock=spaces.Box(0, 9, (1,)), day=spaces.Discrete(7))
+    policy = rl.PPO(
+        encoder=keras.Model(inputs, features), observation_space=observed, action_space=TWO
+    )
+    policy.save(tmp_path / "policy.keras")
+    loaded, one = keras.models.load_model(tmp_path / "policy.keras"), {"stock": [3], "day": 2}
+    assert loaded.value([one]) == policy.value([one])
+    with pytest.raises(ValueError, match="a single value.*use `compute_single_action`"):
+        loaded.predict(one)
