@@ -82,6 +82,7 @@ TASKS = {
         {
             "activation": "relu",
             "lr_schedule": decay(2e-3, 120_000),
+            "target_network_update_freq": 250,
             "gradient_steps": 16,
             "train_batch_size": 128,
         },

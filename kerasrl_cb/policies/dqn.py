@@ -46,12 +46,13 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
             functools.partial(check_points, check_value=fraction),
         ),
         "hidden_units": (128, 128),
-        # A smooth activation keeps the small gaps between actions' values steadier than ReLU.
+        # The gaps between actions' values are small. A smooth activation and a low rate keep them
+        # steady, and frequent targets make up for the rate.
         "activation": "silu",
-        "lr": 5e-4,
+        "lr": 2.5e-4,
         "grad_clip": 10.0,
         "normalize_observations": True,
-        "target_network_update_freq": 250,
+        "target_network_update_freq": 125,
     }
 
     def check_spaces(self, observations: Layout, actions: Layout) -> None:
