@@ -74,7 +74,7 @@ class ValueMoments(RunningMoments):
     def _merged(
         self, added: tf.Tensor, share: tf.Tensor, gap: tf.Tensor, variance: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        # A gap that is small beside the spread is mostly chance, and following it shakes the critic.
+        # A gap that is small beside the spread is mostly chance; following it shakes the critic.
         is_drift = gap * gap / (gap * gap + variance + 1e-8)
         step = tf.maximum(is_drift * tf.minimum(added / _ROWS_IN_VALUE_MEAN, 1.0), share)
         spread = variance + tf.square((1 - step) * gap)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from kerasrl_cb.utils.trees import Path, Tree, tree_get, tree_leaves, tree_like, tree_map
+from kerasrl_cb.utils.trees import Path, Tree, tree_leaves, tree_like, tree_map
 
 MASK_KEY = "action_mask"
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -159,24 +159,25 @@ class Layout:
         self.is_flat = isinstance(self.tree, Leaf)
         self.has_mask = isinstance(self.tree, dict) and MASK_KEY in self.tree
 
-    def _part(self, value: Tree, leaf: Leaf) -> Any:
+    def _parts(self, values: Sequence[Tree], leaf: Leaf) -> Sequence[Any]:
         try:
-            return tree_get(value, leaf.path)
+            for key in leaf.path:
+                values = [value[key] for value in values]
         except (KeyError, IndexError, TypeError):
             raise ValueError(f"{leaf.name} is missing; the space is {self.space}") from None
+        return values
 
     def stack(self, values: Sequence[Any]) -> Tree:
         """Single values as one checked batch."""
         if self.is_flat:
             return self.tree.batch(values)
-        parts = ([self._part(value, leaf) for value in values] for leaf in self.leaves)
-        return tree_like(self.tree, map(Leaf.batch, self.leaves, parts))
+        return tree_like(self.tree, [leaf.batch(self._parts(values, leaf)) for leaf in self.leaves])
 
     def batch(self, values: Any) -> Tree:
         """A checked copy of a batch, given as a tree of arrays or a list of single values."""
         if self.is_flat or self._is_list_of_values(values):
             return self.stack(values)
-        return tree_map(lambda leaf: leaf.batch(self._part(values, leaf)), self.tree)
+        return tree_map(lambda leaf: leaf.batch(self._parts([values], leaf)[0]), self.tree)
 
     def _is_list_of_values(self, values: Any) -> bool:
         if isinstance(self.tree, dict):

@@ -1,10 +1,12 @@
 """Nested dicts and tuples of arrays. Dicts are walked in key order, and lists are leaves."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Tree = Any
 Path = tuple[Any, ...]
+_BRANCHES = (dict, tuple)
 
 
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -27,8 +29,11 @@ def tree_items(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def tree_leaves(tree: Tree) -> list[Any]:
-    if isinstance(tree, dict | tuple):
-        return [leaf for _, leaf in tree_items(tree)]
+    """The leaves of `tree_items`. Each env step comes here, and has no use for the paths."""
+    if isinstance(tree, dict):
+        return [leaf for key in sorted(tree, key=str) for leaf in tree_leaves(tree[key])]
+    if isinstance(tree, tuple):
+        return [leaf for item in tree for leaf in tree_leaves(item)]
     return [tree]
 
 
@@ -49,12 +54,12 @@ def tree_get(tree: Tree, path: Path) -> Any:
 
 
 def tree_rows(tree: Tree, index: Any) -> Tree:
-    if isinstance(tree, dict | tuple):
-        return tree_map(lambda leaf: leaf[index], tree)
+    if isinstance(tree, _BRANCHES):
+        return tree_map(operator.itemgetter(index), tree)
     return tree[index]
 
 
 def tree_length(tree: Tree) -> int:
-    while isinstance(tree, dict | tuple):
+    while isinstance(tree, _BRANCHES):
         tree = next(iter(tree.values())) if isinstance(tree, dict) else tree[0]
     return len(tree)

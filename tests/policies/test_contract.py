@@ -176,7 +176,7 @@ print(json.dumps({{
 def test_a_non_finite_gradient_skips_the_whole_update(case):
     policy, _, batch = trained(case)
     state, batch = policy.get_state(), batch.copy()
-    for name in batch.keys() & {"obs", "rewards", "value_targets"}:
+    for name in batch.keys() & {"obs", "rewards", "advantages", "value_targets"}:
         batch[name][:] = np.nan
     stats = policy.learn_on_batch(batch)
     assert stats["skipped_updates"] >= 1 and np.isnan(stats["learner_stats"]["total_loss"])

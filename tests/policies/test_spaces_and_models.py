@@ -86,7 +86,7 @@ def test_box_actions_fill_their_range(cls, low, high):
             - 0.5 * np.log(2 * np.pi)
         )
         np.testing.assert_allclose(batch["action_logp"], density, atol=1e-5)
-        assert batch["actions"].std() == pytest.approx(1, abs=0.15)
+        assert batch["actions"].std() == pytest.approx(np.exp(-0.5), rel=0.15)
 
 
 def test_samples_follow_their_probabilities():

@@ -102,7 +102,8 @@ def test_what_cannot_be_sent_is_named():
 
 class TestOnOneRay:
     @pytest.fixture(scope="class", autouse=True)
-    def shared_ray(self):
+    @classmethod
+    def shared_ray(cls):
         cluster = ray_cluster.Cluster(2)
         yield
         cluster.leave()
