@@ -11,7 +11,7 @@ from kerasrl_cb.data.feed import BlockFeed
 from kerasrl_cb.data.minibatches import pad_rows
 from kerasrl_cb.networks.kernels import Target, tuned_for
 from kerasrl_cb.sampling.runners import has_convolution, operation_types
-from kerasrl_cb.utils.private_api import FlatCall
+from kerasrl_cb.utils.private_api import FlatCall, optimization_barrier
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_items, tree_leaves, tree_like
 
 _logger = logging.getLogger(__name__)
@@ -174,6 +174,8 @@ class Program:
 
         def body(number: tf.Tensor, totals: tf.Tensor, *tables: tf.Tensor) -> list[tf.Tensor]:
             planned = tf.gather(plan, number)
+            # XLA would look the rows up again for every value that it gathers.
+            planned = optimization_barrier(planned) if self.uses_xla else planned
             rows, mask = (
                 _rows_and_mask(planned) if self._is_padded else (planned, tf.ones(self._size))
             )

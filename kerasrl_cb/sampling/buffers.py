@@ -16,15 +16,26 @@ from kerasrl_cb.sampling.protocols import SamplingPolicy
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
 
 Slots = np.ndarray | None
+# One time for all slots, or positions in the flattened time × slots.
+Places = int | np.ndarray
 ID_COLUMNS = ("t", "eps_id", "env_id", "agent_index")
 _ONE_STEP = np.array([1, 0, 0, 0])
 _MASKS = ("action_mask", "new_action_mask")
 
 
-def _flat_rows(column: Tree, index: np.ndarray) -> Tree:
-    if type(column) is np.ndarray:
-        return column.reshape(-1, *column.shape[2:]).take(index, axis=0)
-    return tree_map(lambda leaf: _flat_rows(leaf, index), column)
+def _read(column: Tree, at: Places) -> Tree:
+    if type(column) is not np.ndarray:
+        return tree_map(lambda leaf: _read(leaf, at), column)
+    return column[at] if type(at) is int else column.reshape(-1, *column.shape[2:]).take(at, axis=0)
+
+
+def _write(column: Tree, at: Places, values: Tree) -> None:
+    if type(column) is not np.ndarray:
+        tree_map(lambda leaf, part: _write(leaf, at, part), column, values)
+    elif type(at) is int:
+        column[at] = values
+    else:
+        column.reshape(-1, *column.shape[2:])[at] = values
 
 
 def _zero_where(hidden: np.ndarray, values: Tree) -> Tree:
@@ -100,22 +111,19 @@ class SlotBuffers:
             self._grow(self._length, len(self.cursor) + max(int(missing), len(self.cursor)))
         return np.flatnonzero(~self.live)[:count]
 
-    def _open_rows(self, slots: Slots) -> Any:
-        if slots is not None:
-            return self.cursor[slots], slots
-        if self._shared_cursor is not None:
+    def _open_rows(self, slots: Slots) -> Places:
+        if slots is None and self._shared_cursor is not None:
             return self._shared_cursor
-        return self.cursor, np.arange(len(self.cursor))
+        slots = np.arange(len(self.cursor)) if slots is None else slots
+        return self.cursor[slots] * len(self.cursor) + slots
 
-    def _put(self, at: Any, columns: Mapping[str, Tree]) -> None:
+    def _put(self, at: Places, columns: Mapping[str, Tree]) -> None:
         for name, values in columns.items():
             column = self.columns.get(name)
-            if column is None:
-                column = self._allocate(name, values)
-            if type(column) is np.ndarray:
+            if type(column) is np.ndarray and type(at) is int:
                 column[at] = values
             else:
-                tree_map(lambda leaf, part: leaf.__setitem__(at, part), column, values)
+                _write(self._allocate(name, values) if column is None else column, at, values)
 
     def start(
         self, slots: np.ndarray, ids: np.ndarray, observations: Tree, masks: np.ndarray | None
@@ -123,23 +131,23 @@ class SlotBuffers:
         """Opens an agent's first row. `ids` has a row of `ID_COLUMNS` per slot."""
         at = self._open_rows(slots)
         self.live[slots] = True
-        self._ids[at] = ids
+        _write(self._ids, at, ids)
         self._put(at, {"obs": observations})
         if masks is not None or "action_mask" in self.columns:
             self._put(at, {"action_mask": True if masks is None else masks})
         for (name, _), state in zip(self._memory, self._initial_memory, strict=True):
-            self.columns[name][at] = state
+            _write(self.columns[name], at, state)
 
     def read(self, name: str, slots: Slots) -> Tree:
-        return tree_rows(self.columns[name], self._open_rows(slots))
+        return _read(self.columns[name], self._open_rows(slots))
 
     def ids(self, slots: Slots) -> np.ndarray:
-        return self._ids[self._open_rows(slots)]
+        return _read(self._ids, self._open_rows(slots))
 
     def inputs(self, slots: Slots) -> dict[str, Tree]:
         """What the policy sees in the open rows. With `slots=None`, these may be views."""
         at = self._open_rows(slots)
-        inputs = {name: tree_rows(self.columns[name], at) for name in self._input_names}
+        inputs = {name: _read(self.columns[name], at) for name in self._input_names}
         if self._acting_views:
             every = np.arange(len(self.cursor)) if slots is None else slots
             for name, view in self._acting_views.items():
@@ -153,24 +161,23 @@ class SlotBuffers:
         """Completes the open rows, and opens the next ones with `new_obs`."""
         at = self._open_rows(slots)
         self._put(at, outcome)
-        following: Any
+        following: Places
         if isinstance(at, int):
             following = top = self._shared_cursor = at + 1
             self.cursor += 1
         else:
-            following, self._shared_cursor = (at[0] + 1, at[1]), None
-            top = int(following[0].max())
+            following, self._shared_cursor = at + len(self.cursor), None
+            self.cursor[slice(None) if slots is None else slots] += 1
+            top = int(following.max()) // len(self.cursor)
         if top >= self._length:
             self._grow(2 * self._length, len(self.cursor))
-        self._ids[following] = self._ids[at] + _ONE_STEP
+        _write(self._ids, following, _read(self._ids, at) + _ONE_STEP)
         carried = {"obs": outcome["new_obs"]}
         if "new_action_mask" in outcome:
             carried["action_mask"] = outcome["new_action_mask"]
         for state_in, state_out in self._memory:
-            carried[state_in] = self.columns[state_out][at]
+            carried[state_in] = _read(self.columns[state_out], at)
         self._put(following, carried)
-        if not isinstance(at, int):
-            self.cursor[at[1]] = following[0]
 
     def with_unfinished_rows(self, slots: np.ndarray) -> np.ndarray:
         """Those of `slots` whose last closed row leads to the open one."""
@@ -188,7 +195,7 @@ class SlotBuffers:
 
         def gather(column: Tree, offsets: np.ndarray) -> Tree:
             shifted = rows[:, None] + np.clip(offsets, earliest, latest)
-            return _flat_rows(column, shifted * len(self.cursor) + slots[:, None])
+            return _read(column, shifted * len(self.cursor) + slots[:, None])
 
         if view.data_col == "obs":
             values = gather(self.columns["obs"], shifts)
@@ -217,8 +224,8 @@ class SlotBuffers:
     def take(self, rows: np.ndarray, slots: np.ndarray) -> SampleBatch:
         """A copy of closed rows, each trajectory in order."""
         index = rows * len(self.cursor) + slots
-        columns = {name: _flat_rows(column, index) for name, column in self.columns.items()}
-        columns.update(zip(ID_COLUMNS, _flat_rows(self._ids, index).T.copy(), strict=True))
+        columns = {name: _read(column, index) for name, column in self.columns.items()}
+        columns.update(zip(ID_COLUMNS, _read(self._ids, index).T.copy(), strict=True))
         columns["dones"] = columns["terminateds"] | columns["truncateds"]
         batch = SampleBatch.from_arrays(columns)
         if self._training_views:

@@ -1,8 +1,9 @@
 """Nested dicts and tuples of arrays. Dicts are walked in key order, and lists are leaves."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 Tree = Any
 Path = tuple[Any, ...]
@@ -55,7 +56,10 @@ def tree_get(tree: Tree, path: Path) -> Any:
 
 def tree_rows(tree: Tree, index: Any) -> Tree:
     if isinstance(tree, _BRANCHES):
-        return tree_map(operator.itemgetter(index), tree)
+        return tree_map(lambda leaf: tree_rows(leaf, index), tree)
+    if type(index) is type(tree) is np.ndarray and index.dtype.kind == "i":
+        # Several times as fast as indexing, where rows are short.
+        return tree.take(index, axis=0)
     return tree[index]
 
 
