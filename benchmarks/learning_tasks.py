@@ -80,9 +80,8 @@ TASKS = {
         120_000,
         "−80",
         {
-            "activation": "relu",
+            "grad_clip": 10.0,
             "lr_schedule": decay(2e-3, 120_000),
-            "target_network_update_freq": 250,
             "gradient_steps": 16,
             "train_batch_size": 128,
         },
@@ -96,7 +95,7 @@ TASKS = {
         # RL Baselines3 Zoo's settings, and then a falling rate.
         {
             "hidden_units": [256, 256],
-            "activation": "relu",
+            "grad_clip": 10.0,
             "normalize_observations": False,
             "double_q": False,
             "dueling": False,

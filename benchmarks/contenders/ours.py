@@ -23,7 +23,8 @@ def make_policy(workload: Workload, seed: int = 0) -> rl.Policy:
         settings["learning_starts"] = LEARNING_STARTS
     if workload.algorithm == "DQN":
         settings |= {"double_q": False, "dueling": False, "normalize_observations": False}
-        settings |= {"activation": "relu", "target_network_update_freq": TARGET_PERIOD}
+        # The peers clip, so we do that work too.
+        settings |= {"grad_clip": 10.0, "target_network_update_freq": TARGET_PERIOD}
     if workload.lstm:
         # The peer gives actor and critic an LSTM each.
         settings |= {"use_lstm": True, "lstm_cell_size": workload.lstm, "vf_share_layers": False}

@@ -46,13 +46,10 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
             functools.partial(check_points, check_value=fraction),
         ),
         "hidden_units": (128, 128),
-        # The gaps between actions' values are small. A smooth activation and a low rate keep them
-        # steady, and frequent targets make up for the rate.
-        "activation": "silu",
-        "lr": 2.5e-4,
-        "grad_clip": 10.0,
+        "activation": "relu",
+        "lr": 5e-4,
         "normalize_observations": True,
-        "target_network_update_freq": 125,
+        "target_network_update_freq": 250,
     }
 
     def check_spaces(self, observations: Layout, actions: Layout) -> None:
@@ -111,8 +108,8 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
         """½ (Q(s, a) - r - γⁿ Q_target(s', a'))², where a' is the best allowed action.
 
-        The Huber loss would play down the few terminal rows that anchor the values, which can
-        then grow without bound. `grad_clip` deals with large errors instead.
+        The Huber loss, or a `grad_clip` that most updates reach, would play down the few terminal
+        rows that anchor the values, which can then grow without bound.
         """
         batch = self.as_inputs(batch)
         following = batch.following

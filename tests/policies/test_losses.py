@@ -209,3 +209,10 @@ def test_logits_200_apart_give_finite_losses():
     columns = {"advantages": REWARDS, "value_targets": REWARDS, "action_logp": old[ROWS, ACTIONS]}
     stats = policy.learn_on_batch(transitions(ACTIONS, action_dist_inputs=old, **columns))
     assert np.isfinite(list(stats.values())).all() and stats["skipped_updates"] == 0
+
+
+def test_default_dqn_keeps_its_values_near_what_cartpole_can_pay():
+    """No return is above 1 / (1 - γ) = 100. With clipped gradients, the values run to thousands."""
+    policy = rl.DQN(rollout_fragment_length=32, seed=1)
+    logs = policy.fit("CartPole-v1", epochs=4, num_envs=2, verbose=0).history
+    assert 50 < max(logs["mean_q"]) < 150
