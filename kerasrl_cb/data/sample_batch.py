@@ -1,5 +1,6 @@
 """`SampleBatch`: transitions as a dict of columns."""
 
+import builtins
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any
@@ -134,7 +135,7 @@ class SampleBatch(dict[str, Any]):
                         f"Column `{name}` has {len(leaf)} rows, but `{first[0]}` has {first[1]}."
                     )
 
-    def select(self, index: slice | np.ndarray) -> "SampleBatch":
+    def select(self, index: builtins.slice | np.ndarray) -> "SampleBatch":
         """The rows at a slice (as views), at indices, or under a boolean mask."""
         batch = SampleBatch.from_arrays(tree_rows(self.row_columns(), index))
         if "seq_lens" in self:

@@ -90,7 +90,7 @@ def _filter_gradient(op: Any, upstream: tf.Tensor) -> tf.Tensor | None:
     )
     if not (is_plain and stride > 1 and side % stride == 0):
         return None
-    return _compiled(lambda *both: _by_tiles(*both, stride, side // stride))(images, upstream)
+    return _compiled(_by_tiles)(images, upstream, stride, side // stride)
 
 
 def _by_tiles(images: tf.Tensor, upstream: tf.Tensor, stride: int, span: int) -> tf.Tensor:

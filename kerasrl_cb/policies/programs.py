@@ -107,7 +107,7 @@ class Program:
         self._flat_update = flat_update
         on_cpu = not tf.config.list_logical_devices("GPU")
         # Most updates go to XLA, and are then traced only this once.
-        self._trace_update("xla" if jit and on_cpu else None)
+        self._update = self._trace_update("xla" if jit and on_cpu else None)
         self._observe = _trace(flat_observe, self._specs(capacity))
         self._used = [
             index
@@ -123,15 +123,15 @@ class Program:
         if jit == "auto":
             jit = not (convolves or size is None or operation_types(self._update) & _NOT_FOR_XLA)
             if on_cpu and not jit:
-                self._trace_update("graph" if convolves else None)
+                self._update = self._trace_update("graph" if convolves else None)
         elif jit and convolves:
             self._update, jit = _trace(flat_update, self._specs(size), jit=True), False
         specs = self._compile(jit)
         self._feed = BlockFeed([spec.dtype for spec in specs]) if feeds else None
 
-    def _trace_update(self, target: Target) -> None:
+    def _trace_update(self, target: Target) -> Any:
         with tuned_for(target):
-            self._update = _trace(self._flat_update, self._specs(self._size))
+            return _trace(self._flat_update, self._specs(self._size))
 
     def _specs(self, rows: int | None) -> list[tf.TensorSpec]:
         """A mask, then every leaf."""
@@ -211,7 +211,7 @@ class Program:
             if not self._may_fall_back:
                 raise
             _logger.info("Learning without XLA, which cannot compile this model: %s", error)
-            self._trace_update(None)
+            self._update = self._trace_update(None)
             self._compile(jit=False)
             totals, *per_row = self._call(block)
         self._may_fall_back = False
