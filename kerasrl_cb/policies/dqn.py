@@ -68,8 +68,8 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         super().on_global_var_update(global_vars)
         self.follow_schedule(self.epsilon, self._epsilon_schedule)
 
-    def coefficients(self) -> dict[str, Any]:
-        return super().coefficients() | {"cur_epsilon": self.epsilon}
+    def reported_coefficients(self) -> dict[str, Any]:
+        return super().reported_coefficients() | {"cur_epsilon": self.epsilon}
 
     def build_networks(self) -> None:
         outputs = self.action_size + self.config["dueling"]

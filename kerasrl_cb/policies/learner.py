@@ -53,7 +53,7 @@ class Learner:
 
     def _observe(self, columns: Columns, mask: tf.Tensor) -> dict[str, tf.Tensor]:
         self._policy.update_statistics(columns, mask)
-        return self._policy.coefficients()
+        return self._policy.reported_coefficients()
 
     def _update(self, columns: Columns) -> tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]:
         policy, guard = self._policy, self._policy.update_guard

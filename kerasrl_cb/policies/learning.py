@@ -117,7 +117,7 @@ class Learning(PolicyPart):
         if self.config["normalize_rewards"] and source in columns:
             self.reward_moments.update(columns[source], mask)
 
-    def coefficients(self) -> dict[str, tf.Tensor]:
+    def reported_coefficients(self) -> dict[str, tf.Tensor]:
         """Traced: scalars to report once per batch. Reading them from Python is far slower."""
         return {}
 

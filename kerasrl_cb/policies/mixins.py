@@ -83,8 +83,8 @@ class LearningRateSchedule(PolicyPart):
             raise rate_conflict(self.policy_id, "a callback")
         super().advance(env_steps, agent_steps)
 
-    def coefficients(self) -> dict[str, Any]:
-        return super().coefficients() | {"cur_lr": self.cur_lr}
+    def reported_coefficients(self) -> dict[str, Any]:
+        return super().reported_coefficients() | {"cur_lr": self.cur_lr}
 
 
 def _points_or_steps(name: str, schedule: Any) -> Any:
@@ -117,10 +117,10 @@ class EntropyCoeffSchedule(PolicyPart):
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         super().on_global_var_update(global_vars)
         if self._entropy_schedule:
-            self.follow_schedule(self.entropy_coeff, self._entropy_schedule)
+            write_variable(self.entropy_coeff, self._entropy_schedule(self.timestep))
 
-    def coefficients(self) -> dict[str, Any]:
-        return super().coefficients() | {"entropy_coeff": self.entropy_coeff}
+    def reported_coefficients(self) -> dict[str, Any]:
+        return super().reported_coefficients() | {"entropy_coeff": self.entropy_coeff}
 
 
 class KLCoeffMixin(PolicyPart):
