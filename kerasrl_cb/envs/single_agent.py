@@ -1,5 +1,6 @@
 """Single-agent environments, stepped together."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Steps(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    any_ended: bool
 
 
 class SingleAgentEnvs(BaseEnv):
@@ -95,19 +97,21 @@ class SingleAgentEnvs(BaseEnv):
                 "`step` must return five values (observation, reward, terminated, truncated, "
                 "info); old Gym's four values do not tell a time limit from a real end"
             ) from None
+        any_ended = any(terminated) or any(truncated)
         return Steps(
             running,
             self.checked(self.observations.stack, observations, indices),
             self._masks(infos, indices),
             infos,
             self.checked(reward_array, rewards, indices),
-            _flags(terminated),
-            _flags(truncated),
+            _flags(terminated) if any_ended else _none_of(len(results)),
+            _flags(truncated) if any_ended else _none_of(len(results)),
+            any_ended,
         )
 
     def _masks(self, infos: Sequence[dict[str, Any]], indices: Sequence[int]) -> np.ndarray | None:
         if not self._has_masks:
-            if not any(infos) or not any(MASK_KEY in info for info in infos if info):
+            if not [info for info in infos if info and MASK_KEY in info]:
                 return None
             self._has_masks = True
         masks = [info.get(MASK_KEY) for info in infos]
@@ -115,6 +119,10 @@ class SingleAgentEnvs(BaseEnv):
 
 
 def _flags(values: Sequence[Any]) -> np.ndarray:
-    if any(values):
-        return np.fromiter(map(bool, values), bool, len(values))
-    return np.zeros(len(values), bool)
+    return np.fromiter(map(bool, values), bool, len(values))
+
+
+@functools.cache
+def _none_of(count: int) -> np.ndarray:
+    """Read-only, so that every step without an end can share it."""
+    return np.frombuffer(bytes(count), bool)

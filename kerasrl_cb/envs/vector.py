@@ -130,7 +130,8 @@ class VectorEnvs(SingleAgentEnvs):
             masks = None if masks is None else masks[running]
         indices = range(self.num_envs) if running is None else running
         split = _SplitInfos(infos, indices, ended if same_step else None)
-        return Steps(running, observations, masks, split, *columns)
+        any_ended = bool(np.count_nonzero(columns[1] | columns[2]))
+        return Steps(running, observations, masks, split, *columns, any_ended)
 
     def _with_final(
         self, observations: Tree, masks: np.ndarray | None, infos: dict[str, Any], ended: np.ndarray

@@ -118,10 +118,13 @@ class Actor:
     def act(
         self, inputs: Columns, generator: np.random.Generator, *, explore: bool, steady: bool
     ) -> Columns:
-        """For use between `begin_round` and the next change of weights."""
+        """For use between `begin_round` and the next change of weights.
+
+        It draws the noise for exploring, unless `inputs` has some.
+        """
         if self.is_scripted:
             return self._ask_policy(inputs, generator, explore)
-        if explore:
+        if explore and "noise" not in inputs:
             inputs = {**inputs, "noise": self.noise(generator, tree_length(inputs["obs"]))}
         outputs = self._acting(self._mode if explore else "greedy", inputs).run_in_round(
             inputs, steady

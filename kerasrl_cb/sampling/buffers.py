@@ -5,6 +5,7 @@ action may be, and the outcome is not. Earlier rows are closed. Wherever a metho
 None means all of them, which is one slice assignment per column while their cursors agree.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,6 @@ Slots = np.ndarray | None
 # One time for all slots, or positions in the flattened time × slots.
 Places = int | np.ndarray
 ID_COLUMNS = ("t", "eps_id", "env_id", "agent_index")
-_ONE_STEP = np.array([1, 0, 0, 0])
 _MASKS = ("action_mask", "new_action_mask")
 
 
@@ -36,6 +36,12 @@ def _write(column: Tree, at: Places, values: Tree) -> None:
         column[at] = values
     else:
         column.reshape(-1, *column.shape[2:])[at] = values
+
+
+@functools.lru_cache(16)
+def _one_step(count: int) -> np.ndarray:
+    """What a step adds to that many rows of ids. Broadcasting one row is several times slower."""
+    return np.tile([1, 0, 0, 0], (count, 1))
 
 
 def _zero_where(hidden: np.ndarray, values: Tree) -> Tree:
@@ -164,14 +170,15 @@ class SlotBuffers:
         following: Places
         if isinstance(at, int):
             following = top = self._shared_cursor = at + 1
-            self.cursor += 1
+            self.cursor.fill(top)
         else:
             following, self._shared_cursor = at + len(self.cursor), None
             self.cursor[slice(None) if slots is None else slots] += 1
             top = int(following.max()) // len(self.cursor)
         if top >= self._length:
             self._grow(2 * self._length, len(self.cursor))
-        _write(self._ids, following, _read(self._ids, at) + _ONE_STEP)
+        ids = _read(self._ids, at)
+        _write(self._ids, following, ids + _one_step(len(ids)))
         carried = {"obs": outcome["new_obs"]}
         if "new_action_mask" in outcome:
             carried["action_mask"] = outcome["new_action_mask"]

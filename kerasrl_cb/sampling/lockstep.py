@@ -29,10 +29,17 @@ class LockstepSampler(Sampler):
         self._first_ids[:, ID_COLUMNS.index("env_id")] = np.arange(count)
         # Episodes that exist, but whose vector env has yet to reset.
         self._created: set[int] = set()
+        # For the coming steps, last first.
+        self._noise: list[np.ndarray] = []
 
     def _prepare(self, *, keeps_rows: bool) -> None:
         super()._prepare(keeps_rows=keeps_rows)
         self._actor = self.policy.action_runner
+
+    def _expect_steps(self, count: int) -> None:
+        if count > 1 and not self._actor.is_scripted:
+            noise = self._actor.noise(self.generator, count * self.env.num_envs)
+            self._noise = list(noise.reshape(count, self.env.num_envs, noise.shape[1])[::-1])
 
     def _start(self, indices: list[int]) -> None:
         if new := [index for index in indices if index not in self._created]:
@@ -76,6 +83,8 @@ class LockstepSampler(Sampler):
         inputs = buffers.inputs(None)
         if (blocked := self._actor.first_blocked_row(inputs, running)) is not None:
             raise self.blocked_agent(blocked if running is None else running[blocked])
+        if self._noise:
+            inputs["noise"] = self._noise.pop()
         outputs = self._actor.act(inputs, self.generator, explore=self.explore, steady=True)
         if self._clips_actions:
             outputs["env_actions"] = self.env.actions.clip(outputs["env_actions"])
@@ -109,8 +118,8 @@ class LockstepSampler(Sampler):
             self._returns[slots] += steps.rewards
         if self.is_watched:
             self._update_episodes(steps, outputs, infos)
-        ended = steps.terminated | steps.truncated
-        if np.count_nonzero(ended):
+        if steps.any_ended:
+            ended = steps.terminated | steps.truncated
             every = np.arange(len(ended)) if slots is None else slots
             self._end(every[ended], every[ended & ~steps.terminated])
 

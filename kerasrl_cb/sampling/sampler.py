@@ -47,6 +47,9 @@ class Sampler:
         """Begins episodes in those of these idle envs that can, and takes them off `idle`."""
         raise NotImplementedError
 
+    def _expect_steps(self, count: int) -> None:
+        """A chance to do at once what each of the next steps would do."""
+
     def _step(self) -> None:
         raise NotImplementedError
 
@@ -87,6 +90,7 @@ class Sampler:
     def sample(self, length: int, *, complete_episodes: bool) -> MultiAgentBatch:
         """`length` steps of every env, and then, if asked, on to the ends of their episodes."""
         self._prepare(keeps_rows=True)
+        self._expect_steps(length)
         finished_before = self._num_finished
         for _ in range(length):
             self._advance()

@@ -1,5 +1,6 @@
 """A space as a tree of array leaves, and the checks that values fit it."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -117,10 +118,10 @@ class Leaf:
                 )
 
     def rows(self, array: np.ndarray) -> list[Any]:
-        if array.ndim > 1:
-            return list(array.copy())
+        # Left to itself, an array's iterator ends on an exception that costs more than its rows.
+        rows = itertools.islice(array.copy(), len(array))
         # A scalar Box does not contain NumPy's scalars.
-        return [np.array(value) for value in array] if self.is_box else list(array)
+        return list(map(np.array, rows) if self.is_box and array.ndim == 1 else rows)
 
     def to_sample(self, values: np.ndarray) -> np.ndarray:
         """Actions as the env received them, in the terms of the action distribution."""

@@ -15,8 +15,8 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
-from tensorflow.python.util import _pywrap_util_port
 
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("kerasrl_cb"),)
 
@@ -79,8 +79,18 @@ def write_variable(variable: keras.Variable, value: Any) -> None:
     _execute("AssignVariableOp", inputs, ("dtype", dtype.as_datatype_enum), 0)
 
 
-def uses_onednn() -> bool:
-    return _pywrap_util_port.IsMklEnabled()
+def in_onednn(result: tf.Tensor) -> tf.Tensor:
+    """`result` from oneDNN's form of the traced operation that gave it, if this build has one.
+
+    TensorFlow makes this swap by itself only on some CPUs, such as those with AVX-512.
+    """
+    stock, op_type = result.op, f"_MklNative{result.op.type}"
+    if op_def_registry.get(op_type) is None:
+        return result
+    label = tf.compat.v1.AttrValue(s=b"MklNameChangeOp")
+    attributes = {**stock.node_def.attr, "_kernel": label}
+    swapped = stock.graph.create_op(op_type, list(stock.inputs), name="onednn", attrs=attributes)
+    return tf.ensure_shape(swapped.outputs[0], result.shape)
 
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
