@@ -12,7 +12,8 @@ from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.trees import Tree, tree_get
 
-_DISTANCES_PER_CHUNK = 4_000_000
+# Enough for a fast matrix product, and few enough for their distances to stay in the cache.
+_ROWS_PER_CHUNK = 80
 
 
 def nearest_distances(points: np.ndarray, k: int) -> np.ndarray:
@@ -22,10 +23,9 @@ def nearest_distances(points: np.ndarray, k: int) -> np.ndarray:
     # A point's own distance of zero takes place 0 in the order.
     k = min(k, len(points) - 1)
     half_norms = 0.5 * np.einsum("ij,ij->i", points, points)
-    chunk = max(1, _DISTANCES_PER_CHUNK // len(points))
     distances = []
-    for start in range(0, len(points), chunk):
-        rows = points[start : start + chunk]
+    for start in range(0, len(points), _ROWS_PER_CHUNK):
+        rows = points[start : start + _ROWS_PER_CHUNK]
         scores = rows @ points.T
         np.subtract(half_norms, scores, out=scores)
         neighbours = np.argpartition(scores, k, axis=1)[:, k]

@@ -100,3 +100,12 @@ def check_views(setting: str, views: Any) -> dict[str, ViewRequirement]:
                 "and `actions` and `rewards` up to -1. Pass used_for_compute_actions=False."
             )
     return dict(views)
+
+
+def check_names_are_free(views: Mapping[str, ViewRequirement], off_policy: bool) -> None:
+    """Training adds columns of its own, which would quietly take such a view's place."""
+    taken = ["mask", "noise", *(["weights", "discounts"] if off_policy else [])]
+    for name in views.keys() & taken:
+        raise ValueError(
+            f"The view `{name}` has the name of a column that training adds. Rename it."
+        )

@@ -20,6 +20,8 @@ _target: contextvars.ContextVar[Target] = contextvars.ContextVar("target", defau
 
 # Past this, a transposed copy costs more than it saves.
 _MAX_TRANSPOSED_SIZE = 32_768
+# Below this, oneDNN takes longer to set up than it saves.
+_MIN_ONEDNN_PRODUCTS = 10_000_000
 
 
 @contextlib.contextmanager
@@ -80,7 +82,7 @@ def _filter_gradient(op: Any, upstream: tf.Tensor) -> tf.Tensor | None:
         and settings["dilations"] == [1, 1, 1, 1]
         and filters.shape[2] == images.shape[3]
     )
-    if not is_plain:
+    if not is_plain or math.prod(upstream.shape + filters.shape[:3]) < _MIN_ONEDNN_PRODUCTS:
         return None
     return in_onednn(
         tf.raw_ops.Conv2DBackpropFilter(

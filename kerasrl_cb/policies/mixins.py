@@ -308,7 +308,14 @@ class TargetNetworkMixin(PolicyPart):
 
     def update_target(self, tau: float = 1.0) -> None:
         """target ← τ · online + (1 − τ) · target, for all weights, trainable or not."""
-        self._blend(fraction("tau", tau) if isinstance(tau, numbers.Real) else tau)
+        tau = fraction("tau", tau) if isinstance(tau, numbers.Real) else tau
+        if not (isinstance(tau, float) and tau == 1.0):
+            return self._blend(tau)
+        # One call, where eager assignments would cost as much as a small network's round.
+        compiled = self._runtime.compiled
+        if "target copy" not in compiled:
+            compiled["target copy"] = tf.function(lambda: self._blend(1.0), autograph=False)
+        compiled["target copy"]()
 
     def _periods_due(self) -> int:
         counters, period = self.counters, max(self.config["target_network_update_freq"], 1)

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
-from kerasrl_cb.data.views import ViewRequirement
+from kerasrl_cb.data.views import ViewRequirement, check_names_are_free
 from kerasrl_cb.sampling.protocols import SamplingPolicy
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
 
 Slots = np.ndarray | None
-# One time for all slots, or positions in the flattened time × slots.
-Places = int | np.ndarray
+# One time for all slots, a time and one slot, or positions in the flattened time × slots.
+Places = int | tuple[int, slice] | np.ndarray
 ID_COLUMNS = ("t", "eps_id", "env_id", "agent_index")
 _MASKS = ("action_mask", "new_action_mask")
 
@@ -26,16 +26,18 @@ _MASKS = ("action_mask", "new_action_mask")
 def _read(column: Tree, at: Places) -> Tree:
     if type(column) is not np.ndarray:
         return tree_map(lambda leaf: _read(leaf, at), column)
-    return column[at] if type(at) is int else column.reshape(-1, *column.shape[2:]).take(at, axis=0)
+    if type(at) is np.ndarray:
+        return column.reshape(-1, *column.shape[2:]).take(at, axis=0)
+    return column[at] if type(at) is int else column[at].copy()
 
 
 def _write(column: Tree, at: Places, values: Tree) -> None:
     if type(column) is not np.ndarray:
         tree_map(lambda leaf, part: _write(leaf, at, part), column, values)
-    elif type(at) is int:
-        column[at] = values
-    else:
+    elif type(at) is np.ndarray:
         column.reshape(-1, *column.shape[2:])[at] = values
+    else:
+        column[at] = values
 
 
 @functools.lru_cache(16)
@@ -53,15 +55,15 @@ def _zero_where(hidden: np.ndarray, values: Tree) -> Tree:
 class SlotBuffers:
     def __init__(self, policy: SamplingPolicy, num_slots: int, num_timesteps: int) -> None:
         views: Mapping[str, ViewRequirement] = policy.config["view_requirements"]
+        check_names_are_free(views, policy.off_policy)
         self._acting_views = {n: v for n, v in views.items() if v.used_for_compute_actions}
         self._training_views = {n: v for n, v in views.items() if v.used_for_training}
         if policy.off_policy:
             fed = {name: view for name, view in views.items() if view.feeds_network}
             self._training_views |= {f"new_{n}": view.one_step_later() for n, view in fed.items()}
         self._initial_memory = policy.initial_memory()
-        self._memory = [
-            (f"state_in_{i}", f"state_out_{i}") for i in range(len(self._initial_memory))
-        ]
+        self.num_states = len(self._initial_memory)
+        self._memory = [(f"state_in_{i}", f"state_out_{i}") for i in range(self.num_states)]
         self._max_seq_len = policy.config.get("max_seq_len") if self._memory else None
         self._input_names = ["obs", *(name for name, _ in self._memory)]
 
@@ -121,12 +123,16 @@ class SlotBuffers:
         if slots is None and self._shared_cursor is not None:
             return self._shared_cursor
         slots = np.arange(len(self.cursor)) if slots is None else slots
+        if len(slots) == 1:
+            slot = slots.item()
+            return self.cursor.item(slot), slice(slot, slot + 1)
         return self.cursor[slots] * len(self.cursor) + slots
 
     def _put(self, at: Places, columns: Mapping[str, Tree]) -> None:
+        is_slice = type(at) is not np.ndarray
         for name, values in columns.items():
             column = self.columns.get(name)
-            if type(column) is np.ndarray and type(at) is int:
+            if is_slice and type(column) is np.ndarray:
                 column[at] = values
             else:
                 _write(self._allocate(name, values) if column is None else column, at, values)
@@ -171,6 +177,9 @@ class SlotBuffers:
         if isinstance(at, int):
             following = top = self._shared_cursor = at + 1
             self.cursor.fill(top)
+        elif isinstance(at, tuple):
+            top = self.cursor[at[1]] = at[0] + 1
+            following, self._shared_cursor = (top, at[1]), None
         else:
             following, self._shared_cursor = at + len(self.cursor), None
             self.cursor[slice(None) if slots is None else slots] += 1

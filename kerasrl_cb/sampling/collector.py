@@ -99,8 +99,8 @@ class BatchedCollector:
     def close_rows(self, policy_id: str, tracks: Sequence[Track], outcome: dict[str, Tree]) -> None:
         slots = slots_of(tracks)
         self.buffers[policy_id].close(slots, outcome)
-        ended = outcome["terminateds"] | outcome["truncateds"]
-        if np.count_nonzero(ended):
+        if np.count_nonzero(outcome["terminateds"]) or np.count_nonzero(outcome["truncateds"]):
+            ended = outcome["terminateds"] | outcome["truncateds"]
             self.end_slots(policy_id, slots[ended], slots[ended & ~outcome["terminateds"]])
             for position in np.flatnonzero(ended).tolist():
                 self.end_track(tracks[position])
@@ -160,7 +160,8 @@ class BatchedCollector:
         self, track: Track, original: SampleBatch, originals: dict[Any, Any]
     ) -> SampleBatch:
         policy = self.policy_map[track.policy_id]
-        others = {agent: pair for agent, pair in originals.items() if agent != track.agent_id}
+        others = originals.copy()
+        del others[track.agent_id]
         batch = policy.postprocess_trajectory(original.copy(), others, track.episode)
         if not isinstance(batch, SampleBatch):
             raise TypeError(f"`postprocess_trajectory` must return the batch, not {batch!r:.80}.")

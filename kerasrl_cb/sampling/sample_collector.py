@@ -9,7 +9,7 @@ import tensorflow as tf
 from kerasrl_cb.callbacks.binding import Hooks, flatten_callbacks
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
-from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, object_column, wide_enough
+from kerasrl_cb.data.sample_batch import SampleBatch, object_column, wide_enough
 from kerasrl_cb.data.sequences import sequence_dataset
 from kerasrl_cb.envs.base import reward_array, snapshot
 from kerasrl_cb.sampling.buffers import ID_COLUMNS
@@ -123,8 +123,9 @@ class SampleCollector(BatchedCollector):
         self.env_steps += track.clock - episode.length
         self._agent_steps += 1
         episode.length = track.clock
-        episode.total_reward += float(row["rewards"][0])
-        episode.agent_rewards[agent_id, policy_id] += float(row["rewards"][0])
+        reward = row["rewards"].item()
+        episode.total_reward += reward
+        episode.agent_rewards[agent_id, policy_id] += reward
 
     def _row(self, track: Track, done: bool, values: Mapping[str, Any]) -> dict[str, Tree]:
         policy, buffers = self.policy_map[track.policy_id], self.buffers[track.policy_id]
@@ -132,7 +133,7 @@ class SampleCollector(BatchedCollector):
         truncated = bool(given.pop("truncateds", False))
         terminated = bool(given.pop("terminateds", False)) or (done and not truncated)
         needed = ["actions", "rewards", *([] if terminated else ["new_obs"])]
-        needed += [f"state_out_{index}" for index in range(len(policy.initial_memory()))]
+        needed += [f"state_out_{index}" for index in range(buffers.num_states)]
         if missing := [name for name in needed if given.get(name) is None]:
             raise ValueError(f"`values` lacks {missing}. It has: {list(values)}.")
 
@@ -151,13 +152,14 @@ class SampleCollector(BatchedCollector):
             row["new_action_mask"] = stack_masks([mask], policy.action_layout)
         if "sampled_actions" in given:
             given["env_actions"], given["actions"] = given["actions"], given.pop("sampled_actions")
-        row |= {name: tree_map(lambda x: np.array(x)[None], value) for name, value in given.items()}
-
-        for name, column in buffers.columns.items():
-            if name in given and name != "actions":
-                buffers.columns[name] = tree_map(_able_to_hold, column, row[name])
-            elif name not in row and name not in ("obs", "action_mask") and "state_in" not in name:
-                row[name] = blank_rows(tree_map(lambda leaf: leaf[0], column), 1)
+        for name, value in given.items():
+            row[name] = _as_row(value)
+            if name in buffers.columns and name != "actions":
+                buffers.columns[name] = _able_to_hold(buffers.columns[name], row[name])
+        # Rows are reused, so a column that is left out must not keep an earlier value.
+        for name in buffers.columns.keys() - row.keys() - {"obs", "action_mask"}:
+            if "state_in" not in name:
+                row[name] = tree_map(_blank_row, buffers.columns[name])
         return row
 
     def get_inference_input_dict(self, policy_id: str) -> SampleBatch:
@@ -246,7 +248,17 @@ class SampleCollector(BatchedCollector):
         return dataset(key, batches.get(key, SampleBatch()))
 
 
-def _able_to_hold(column: np.ndarray, row: np.ndarray) -> np.ndarray:
+def _as_row(value: Tree) -> Tree:
+    return tree_map(_as_row, value) if isinstance(value, (dict, tuple)) else np.array([value])
+
+
+def _blank_row(column: np.ndarray) -> np.ndarray:
+    return np.zeros((1, *column.shape[2:]), column.dtype)
+
+
+def _able_to_hold(column: Tree, row: Tree) -> Tree:
+    if type(column) is not np.ndarray:
+        return tree_map(_able_to_hold, column, row)
     if row.shape[1:] != column.shape[2:]:
         raise ValueError(f"A value of shape {row.shape[1:]} follows ones of {column.shape[2:]}.")
     return wide_enough(column, row)

@@ -16,20 +16,24 @@ def flat_mask(mask: Tree, actions: Layout) -> np.ndarray:
     parts = [np.atleast_1d(part) for part in tree_leaves(mask)]
     parts = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
     flat = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-    if flat.shape[1] != sum(actions.choices):
+    _check_width(flat.shape[1], actions)
+    return flat != 0
+
+
+def _check_width(flags: int, actions: Layout) -> None:
+    if flags != sum(actions.choices):
         raise ValueError(
-            f"`action_mask` has {flat.shape[1]} flags, but the action space {actions.space} has "
+            f"`action_mask` has {flags} flags, but the action space {actions.space} has "
             f"{sum(actions.choices)} discrete options"
         )
-    return flat != 0
 
 
 def stack_masks(masks: Sequence[Any], actions: Layout) -> np.ndarray:
     """Single masks as a boolean matrix. A missing mask allows everything."""
     rows = [_as_row(mask, actions) for mask in masks]
-    if len(set(map(len, rows))) == 1:
-        return flat_mask(np.array(rows), actions)
-    return np.concatenate([flat_mask(row[None], actions) for row in rows])
+    for width in set(map(len, rows)):
+        _check_width(width, actions)
+    return np.array(rows).reshape(len(rows), sum(actions.choices)) != 0
 
 
 def _as_row(mask: Any, actions: Layout) -> np.ndarray:

@@ -58,7 +58,7 @@ def test_re3_by_hand():
         rl.callbacks.RE3UpdateCallbacks(beta_schedule="cosine")
 
 
-@given(st.integers(1, 30), st.integers(1, 8))
+@given(st.integers(1, 200), st.integers(1, 8))
 def test_nearest_distances_agree_with_all_pairs(count, k):
     points = 1e4 + np.random.default_rng(count).integers(4, size=(count, 3))
     pairs = np.sort(np.linalg.norm(points[:, None] - points, axis=2), axis=1)

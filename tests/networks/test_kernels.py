@@ -1,10 +1,14 @@
 """The faster kernels give TensorFlow's own gradients."""
 
+import platform
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import kerasrl_cb as rl
 from kerasrl_cb.networks import kernels
@@ -12,10 +16,10 @@ from kerasrl_cb.sampling.runners import operation_types
 from tests.envs_with_known_answers import AnySpaces
 from tests.support import sample
 
-
-@pytest.fixture(autouse=True)
-def as_without_onednn(monkeypatch):
-    monkeypatch.setattr(kernels, "uses_onednn", lambda: False)
+needs_onednn = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"),
+    reason="TensorFlow may be built without oneDNN here",
+)
 
 
 def compare(operation, shapes, target):
@@ -52,25 +56,42 @@ def test_matrix_products(shapes, options, is_replaced):
     assert ("XlaOptimizationBarrier" in operators) == is_replaced
 
 
-@pytest.mark.parametrize(
-    ("images", "filters", "options", "is_replaced"),
-    [
-        ((32, 20, 16, 3), (8, 8, 3, 5), {"strides": 4}, True),
-        ((3, 11, 14, 2), (4, 4, 2, 3), {"strides": 2}, True),
-        ((2, 13, 10, 1), (6, 6, 1, 2), {"strides": 2}, True),
-        ((2, 9, 9, 2), (3, 3, 2, 2), {"strides": 3}, True),
-        ((2, 9, 9, 2), (3, 3, 2, 2), {"strides": 2}, False),
-        ((2, 9, 9, 2), (4, 2, 2, 2), {"strides": 2}, False),
-        ((2, 9, 9, 2), (4, 4, 2, 2), {"strides": (2, 1)}, False),
-        ((2, 9, 9, 2), (4, 4, 2, 2), {"strides": 2, "padding": "SAME"}, False),
-    ],
-)
-def test_convolutions(images, filters, options, is_replaced):
-    options = {"padding": "VALID"} | options
-    operators = compare(lambda *both: tf.nn.conv2d(*both, **options), [images, filters], "graph")
-    assert ("XlaOptimizationBarrier" in operators) == is_replaced
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(kernels, "_MIN_ONEDNN_PRODUCTS", 0)
 
 
+def uses_onednn(shapes, **options):
+    options = {"strides": 1, "padding": "VALID"} | options
+    operators = compare(lambda *both: tf.nn.conv2d(*both, **options), shapes, "graph")
+    return "_MklNativeConv2DBackpropFilter" in operators
+
+
+@needs_onednn
+@settings(max_examples=15)
+@given(st.data(), st.sampled_from(["VALID", "SAME"]))
+def test_convolutions_of_any_shape(data, padding):
+    def draw(low, high, count):
+        return data.draw(st.tuples(*[st.integers(low, high)] * count))
+
+    rows, channels, outputs = draw(1, 9, 3)
+    shapes = [(rows, *draw(5, 14, 2), channels), (*draw(1, 5, 2), channels, outputs)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "_MIN_ONEDNN_PRODUCTS", 0)
+        assert uses_onednn(shapes, strides=list(draw(1, 4, 2)), padding=padding)
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_explicit_padding_keeps_tensorflows_kernel():
+    padding = [[0, 0], [1, 2], [0, 1], [0, 0]]
+    assert not uses_onednn([(2, 9, 9, 2), (3, 3, 2, 2)], padding=padding)
+
+
+def test_a_small_convolution_keeps_tensorflows_kernel():
+    assert not uses_onednn([(2, 9, 9, 2), (3, 3, 2, 2)])
+
+
+@pytest.mark.usefixtures("at_any_size")
 def test_an_image_policy_makes_the_same_update_as_when_run_eagerly():
     image = spaces.Box(0, 255, (2, 38, 41), np.uint8)
     tuned, eager = (rl.A2C(seed=0, rollout_fragment_length=8) for _ in range(2))

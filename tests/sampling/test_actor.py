@@ -113,3 +113,13 @@ def test_a_scripted_policy_overrides_compute_actions_alone():
     assert policy.predict([[3.0]]).tolist() == [1]
     assert policy.compute_single_action([3.0])[0] == 1
     assert policy.fit(Counter, steps_per_epoch=5, verbose=0).history["episode_return_mean"] == [5]
+
+
+@pytest.mark.parametrize("length", [2, 3, 12])
+def test_the_actions_drawn_do_not_depend_on_the_fragment_length(length):
+    def actions(length):
+        policy = small_ppo(rollout_fragment_length=length)
+        batch = sample(policy, lambda: AnySpaces(SCALAR, BOX), rounds=12 // length, num_envs=3)
+        return batch["actions"][np.argsort(batch["env_id"], kind="stable")]
+
+    np.testing.assert_array_equal(actions(length), actions(1))

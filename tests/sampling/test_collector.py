@@ -154,3 +154,22 @@ def test_complete_episodes(vector, watched):
     )
     episodes = [episode for batch in seen for episode in batch.split_by_episode()]
     assert {tuple(episode["t"]) for episode in episodes} == {tuple(range(7)), tuple(range(13))}
+
+
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [(rl.PPO, "mask"), (rl.PPO, "noise"), (rl.DQN, "weights"), (rl.DQN, "discounts")],
+)
+def test_a_view_cannot_take_the_name_of_a_column_that_training_adds(cls, name):
+    policy = cls(view_requirements={name: rl.ViewRequirement("rewards", -1)})
+    with pytest.raises(ValueError, match=f"`{name}`.*Rename"):
+        fit(policy, Counter)
+
+
+def test_one_agents_inference_input_is_never_overwritten():
+    collector = rl.SampleCollector({"p": rl.RandomPolicy(**SPACES)})
+    collector.add_init_obs(1, "a", 0, "p", [0.0])
+    first = collector.get_inference_input_dict("p")
+    step(collector, "a", 0)
+    collector.get_multi_agent_batch_and_reset()
+    assert (first["obs"].tolist(), first["t"].tolist()) == ([[0.0]], [0])

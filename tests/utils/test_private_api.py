@@ -39,7 +39,10 @@ def test_a_replaced_gradient_holds_only_within_its_block():
 
 def test_the_barrier_keeps_values():
     assert tf.function(private_api.optimization_barrier, jit_compile=True)(tf.constant(3.0)) == 3
-    assert private_api.uses_onednn() in (True, False)
+
+
+def test_an_operation_that_onednn_lacks_is_left_as_it_is():
+    assert tf.function(lambda x: private_api.in_onednn(tf.sign(x)))(tf.constant(-3.0)) == -1
 
 
 def test_autograph_converts_a_branch():
