@@ -113,7 +113,7 @@ class LockstepSampler(Sampler):
         self.buffers.close(slots, row)
         self.collector.env_steps += len(steps.rewards)
         if slots is None:
-            self._returns += steps.rewards
+            self._returns = self._returns + steps.rewards
         else:
             self._returns[slots] += steps.rewards
         if self.is_watched:
