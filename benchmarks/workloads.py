@@ -19,6 +19,7 @@ class Workload:
     hidden_units: tuple[int, ...] = (64, 64)
     lstm: int = 0
     num_workers: int = 0
+    warm_up_rounds: int = 2
 
     @property
     def steps_per_round(self) -> int:
@@ -37,7 +38,8 @@ WORKLOADS = {
     "ppo-multi-agent": Workload("PPO", "simple_spread", 8, 250, 500, 4, ("rllib",), 2.2),
     "dqn-cartpole": Workload("DQN", "CartPole-v1", 1, 4, 64, 1, BOTH, 2),
     "ppo-pong": Workload("PPO", "pong", 8, 128, 256, 4, ("sb3",), 1.8),
-    "ppo-wide": Workload("PPO", "numpy-cartpole", 1024, 32, 4096, 4, BOTH, 1.25),
+    # The first episodes to reach their time limit, in round 16 or so, bring one more compilation.
+    "ppo-wide": Workload("PPO", "numpy-cartpole", 1024, 32, 4096, 4, BOTH, 1.25, warm_up_rounds=16),
     "sac-pendulum": Workload("SAC", "Pendulum-v1", 1, 1, 256, 1, BOTH, 1.2, (256, 256)),
     "ppo-cartpole-one-worker": Workload(
         "PPO", "CartPole-v1", 8, 256, 64, 10, ("rllib",), 3, num_workers=1

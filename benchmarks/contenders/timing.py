@@ -15,7 +15,7 @@ class Stopwatch:
 
     def __init__(self, workload: Workload, seconds: float) -> None:
         self._seconds = seconds
-        self._compiled_after = LEARNING_STARTS + 2 * workload.steps_per_round
+        self._compiled_after = LEARNING_STARTS + workload.warm_up_rounds * workload.steps_per_round
         self._warm_at: float | None = None
         self._start: tuple[float, int] | None = None
         self.steps_per_second = 0.0

@@ -36,7 +36,9 @@ def tuned_for(target: Target) -> Iterator[None]:
 def in_one_pass(function: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor) -> tf.Tensor:
     """`function(values)`, without a trip through memory for each of its operations."""
     if _target.get() == "graph" and values.shape.is_fully_defined():
-        return tf.function(function, autograph=False, jit_compile=True)(values)
+        # Called directly, it would set off TensorFlow's warning about frequent tracing.
+        compiled = tf.function(function, autograph=False, jit_compile=True)
+        return compiled.get_concrete_function(values)(values)
     return function(values)
 
 

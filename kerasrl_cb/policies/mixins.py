@@ -314,7 +314,8 @@ class TargetNetworkMixin(PolicyPart):
         # One call, where eager assignments would cost as much as a small network's round.
         compiled = self._runtime.compiled
         if "target copy" not in compiled:
-            compiled["target copy"] = tf.function(lambda: self._blend(1.0), autograph=False)
+            copy = tf.function(lambda: self._blend(1.0), autograph=False)
+            compiled["target copy"] = copy.get_concrete_function()
         compiled["target copy"]()
 
     def _periods_due(self) -> int:

@@ -161,7 +161,7 @@ class BatchedCollector:
     ) -> SampleBatch:
         policy = self.policy_map[track.policy_id]
         others = originals.copy()
-        del others[track.agent_id]
+        others.pop(track.agent_id, None)
         batch = policy.postprocess_trajectory(original.copy(), others, track.episode)
         if not isinstance(batch, SampleBatch):
             raise TypeError(f"`postprocess_trajectory` must return the batch, not {batch!r:.80}.")

@@ -251,3 +251,24 @@ def test_a_finished_schedule_holds_after_the_weights_are_rewound(in_league):
     assert float(dqn.epsilon) == 1.0
     model.advance(1, 1)
     assert float(dqn.epsilon) == 0.25
+
+
+def test_a_traced_step_can_copy_to_the_target_and_so_can_python_afterwards():
+    class AlwaysCopying(rl.DQN):
+        def train_step(self, minibatch):
+            stats = super().train_step(minibatch)
+            self.update_target()
+            return stats
+
+    policy = AlwaysCopying(hidden_units=[4], learning_starts=0, target_network_update_freq=10**6)
+    fit(policy, Counter)
+    assert same_weights(policy.q_network, policy.target_q_network)
+    policy.q_func_vars[1].assign([7.0] * 4)
+    policy.update_target()
+    assert policy.target_q_func_vars[1].numpy().tolist() == [7.0] * 4
+
+
+def test_many_policies_copy_their_targets_without_a_warning(caplog):
+    for _ in range(6):
+        rl.DQN(hidden_units=[], **SPACES).update_target()
+    assert "retracing" not in caplog.text
