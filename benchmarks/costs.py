@@ -197,7 +197,10 @@ def main() -> None:
         return
     results = Results("costs")
     for name in options.names or COSTS:
-        results[name] = run_module("benchmarks.costs", name, "--here")
+        # A process starts only once, and one timing says little on a noisy machine.
+        count = TURNS if name == "first_round" else 1
+        runs = [run_module("benchmarks.costs", name, "--here") for _ in range(count)]
+        results[name] = statistics.median(runs) if count > 1 else runs[0]
         print(f"{name}: {results[name]}", flush=True)
 
 

@@ -28,7 +28,8 @@ def nearest_distances(points: np.ndarray, k: int) -> np.ndarray:
         rows = points[start : start + _ROWS_PER_CHUNK]
         scores = rows @ points.T
         np.subtract(half_norms, scores, out=scores)
-        neighbours = np.argpartition(scores, k, axis=1)[:, k]
+        # Finding the value and then its place is faster than `argpartition`.
+        neighbours = np.argmax(scores == np.partition(scores, k, axis=1)[:, [k]], axis=1)
         distances.append(np.linalg.norm(rows - points[neighbours], axis=1))
     return np.concatenate(distances)
 
