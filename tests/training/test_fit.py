@@ -95,6 +95,15 @@ def test_episode_figures_are_topped_up_to_a_hundred():
     assert [len(r["hist_stats"]["episode_reward"]) for r in results] == [70, 100]
 
 
+@pytest.fixture
+def as_in_the_foreground():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("as_in_the_foreground")
 def test_ctrl_c_closes_the_envs_and_leaves_a_usable_policy():
     made, policy, seen = [], small_ppo(), TrainBatches()
     interrupt = {"on_episode_step": lambda: seen and signal.raise_signal(signal.SIGINT)}
