@@ -18,8 +18,9 @@ from kerasrl_cb.utils.private_api import in_onednn, optimization_barrier, replac
 Target = Literal["xla", "graph", None]
 _target: contextvars.ContextVar[Target] = contextvars.ContextVar("target", default=None)
 
-# Past this, a transposed copy costs more than it saves.
+# Past this size, a transposed copy pays only for layers that fill the faster kernel's tiles.
 _MAX_TRANSPOSED_SIZE = 32_768
+_TILE_WIDTH = 64
 # Below this, oneDNN takes longer to set up than it saves.
 _MIN_ONEDNN_PRODUCTS = 10_000_000
 
@@ -55,22 +56,25 @@ def _is_static_float32(*tensors: tf.Tensor) -> bool:
     return all(x.dtype == tf.float32 and x.shape.is_fully_defined() for x in tensors)
 
 
-def _summed_over_rows(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
-    """leftᵀ right. Given the transposition too, XLA picks a kernel that waits on other threads."""
-    return optimization_barrier(tf.transpose(left)) @ right
+def _transposed_copy(matrix: tf.Tensor) -> tf.Tensor:
+    # A vector has only one layout, so XLA makes one copy and not two.
+    flat = optimization_barrier(tf.reshape(tf.transpose(matrix), [-1]))
+    return tf.reshape(flat, matrix.shape[::-1])
 
 
 def _kernel_gradient(op: Any, upstream: tf.Tensor) -> tf.Tensor | None:
+    """rowsᵀ upstream. Given the transposition too, XLA picks a kernel that waits on threads."""
     rows = op.inputs[0]
     if op.get_attr("transpose_a") or op.get_attr("transpose_b"):
         return None
     if not _is_static_float32(rows, upstream):
         return None
-    if min(math.prod(rows.shape), math.prod(upstream.shape)) > _MAX_TRANSPOSED_SIZE:
+    narrow, wide = sorted((rows.shape[1], upstream.shape[1]))
+    if rows.shape[0] * narrow > _MAX_TRANSPOSED_SIZE and wide % _TILE_WIDTH:
         return None
-    if rows.shape[1] <= upstream.shape[1]:
-        return _summed_over_rows(rows, upstream)
-    return tf.transpose(optimization_barrier(_summed_over_rows(upstream, rows)))
+    if rows.shape[1] == narrow:
+        return _transposed_copy(rows) @ upstream
+    return tf.transpose(optimization_barrier(_transposed_copy(upstream) @ rows))
 
 
 def _filter_gradient(op: Any, upstream: tf.Tensor) -> tf.Tensor | None:

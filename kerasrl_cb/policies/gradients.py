@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from kerasrl_cb.networks.kernels import faster_gradients
-from kerasrl_cb.policies.optimizers import is_small, join_flat
+from kerasrl_cb.policies.optimizers import is_small, join_flat, split_like
 
 
 class UpdateGuard:
@@ -23,12 +23,19 @@ class UpdateGuard:
 class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
     """(gradient, variable) pairs for `optimizer.apply_gradients`; zeros if any is not finite."""
 
-    def __init__(self, policy: Any, pairs: list[tuple[Any, Any]], norm: tf.Tensor) -> None:
+    def __init__(
+        self, policy: Any, pairs: list[tuple[Any, Any]], loss: tf.Tensor, scale: tf.Tensor
+    ) -> None:
         self._policy, self._pairs = policy, pairs
+        # As one vector, the small ones are measured and clipped in one operation each.
+        self._small = [gradient for gradient, _ in pairs if is_small(gradient)]
+        self._joined = join_flat(self._small)
+        parts = [*(gradient for gradient, _ in pairs if not is_small(gradient)), self._joined]
+        norm = tf.sqrt(tf.add_n([tf.reduce_sum(part * part) for part in parts])) / scale
+        self.norm = tf.where(tf.math.is_finite(loss), norm, float("nan"))
+        self.is_finite = tf.math.is_finite(self.norm)
         limit = policy.config["grad_clip"]
-        self._shrink = None if limit is None else limit / tf.maximum(norm, limit)
-        self.norm = norm
-        self.is_finite = tf.math.is_finite(norm)
+        self._shrink = None if limit is None else limit / tf.maximum(self.norm, limit)
 
     def __len__(self) -> int:
         return len(self._pairs)
@@ -52,7 +59,9 @@ class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
 
         def step() -> None:
             # Clipping in here lets XLA fuse it with the update.
-            optimizer.apply(list(map(self._clipped, gradients)), variables)
+            small = iter(split_like(self._clipped(self._joined), self._small))
+            clipped = [next(small) if is_small(g) else self._clipped(g) for g in gradients]
+            optimizer.apply(clipped, variables)
 
         self._policy.update_guard.applies_safely = True
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
@@ -82,10 +91,6 @@ def compute_gradients(
             "The loss depends on no trainable weight. Compute it from the policy's networks, with "
             "TensorFlow or `keras.ops` operations."
         )
-    small = [gradient for gradient, _ in pairs if is_small(gradient)]
-    parts = [gradient for gradient, _ in pairs if not is_small(gradient)]
-    parts += [join_flat(small)] if small else []
-    norm = tf.sqrt(tf.add_n([tf.reduce_sum(part * part) for part in parts])) / scale
-    gradients = Gradients(policy, pairs, tf.where(tf.math.is_finite(loss), norm, float("nan")))
+    gradients = Gradients(policy, pairs, loss, scale)
     policy.update_guard.skips.assign_add(tf.cast(~gradients.is_finite, tf.int64), read_value=False)
     return gradients

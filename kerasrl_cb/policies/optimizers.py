@@ -18,7 +18,13 @@ def is_small(tensor: Any) -> bool:
 
 
 def join_flat(tensors: list[tf.Tensor]) -> tf.Tensor:
-    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], axis=0)
+    return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors] or [tf.zeros(0)], axis=0)
+
+
+def split_like(joined: tf.Tensor, examples: list[Any]) -> list[tf.Tensor]:
+    """Undoes `join_flat`."""
+    parts = tf.split(joined, [math.prod(x.shape) for x in examples]) if examples else []
+    return [tf.reshape(part, x.shape) for part, x in zip(parts, examples, strict=True)]
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -68,10 +74,8 @@ class FusedAdam(AdamInOneStep):
     def _update_together(
         self, variables: list[Any], given: dict[int, tf.Tensor], rate: tf.Tensor
     ) -> None:
-        sizes, has_gradient = (
-            [math.prod(v.shape) for v in variables],
-            [id(v) in given for v in variables],
-        )
+        sizes = [math.prod(v.shape) for v in variables]
+        has_gradient = [id(v) in given for v in variables]
         gradient = join_flat(
             [given[id(v)] if id(v) in given else tf.zeros(v.shape) for v in variables]
         )
@@ -84,7 +88,7 @@ class FusedAdam(AdamInOneStep):
         new_velocity = velocity + (gradient * gradient - velocity) * (live * (1 - self.beta_2))
         momentum.assign(new_momentum, read_value=False)
         velocity.assign(new_velocity, read_value=False)
-        changes = tf.split(rate * new_momentum / (tf.sqrt(new_velocity) + self.epsilon), sizes)
-        for variable, change in zip(variables, changes, strict=True):
+        changes = rate * new_momentum / (tf.sqrt(new_velocity) + self.epsilon)
+        for variable, change in zip(variables, split_like(changes, variables), strict=True):
             if id(variable) in given:
-                variable.value.assign_sub(tf.reshape(change, variable.shape), read_value=False)
+                variable.value.assign_sub(change, read_value=False)

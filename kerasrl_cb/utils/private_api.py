@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -85,7 +86,7 @@ def in_onednn(result: tf.Tensor) -> tf.Tensor:
     TensorFlow makes this swap by itself only on some CPUs, such as those with AVX-512.
     """
     stock, op_type = result.op, f"_MklNative{result.op.type}"
-    if op_def_registry.get(op_type) is None:
+    if op_def_registry.get(op_type) is None or os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
         return result
     label = tf.compat.v1.AttrValue(s=b"MklNameChangeOp")
     attributes = {**stock.node_def.attr, "_kernel": label}

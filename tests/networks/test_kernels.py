@@ -48,7 +48,8 @@ def compare(operation, shapes, target):
         ([(5, 3), (3, 7)], {}, True),
         ([(5, 7), (7, 2)], {}, True),
         ([(5, 7), (2, 7)], {"transpose_b": True}, False),
-        ([(600, 64), (64, 64)], {}, False),
+        ([(600, 64), (64, 64)], {}, True),
+        ([(600, 64), (64, 70)], {}, False),
     ],
 )
 def test_matrix_products(shapes, options, is_replaced):
@@ -85,6 +86,12 @@ def test_convolutions_of_any_shape(data, padding):
 def test_explicit_padding_keeps_tensorflows_kernel():
     padding = [[0, 0], [1, 2], [0, 1], [0, 0]]
     assert not uses_onednn([(2, 9, 9, 2), (3, 3, 2, 2)], padding=padding)
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_tensorflows_switch_turns_onednn_off(monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    assert not uses_onednn([(2, 9, 9, 2), (3, 3, 2, 2)])
 
 
 def test_a_small_convolution_keeps_tensorflows_kernel():

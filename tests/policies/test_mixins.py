@@ -175,6 +175,19 @@ def test_gradients_are_clipped_by_their_global_norm():
     ]
 
 
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_large_and_small_gradients_are_clipped_together(with_bias):
+    policy = rl.PPO(hidden_units=[100, 100], grad_clip=1.0, **SPACES)
+    policy.compile(keras.optimizers.SGD(1.0))
+    layer = policy.policy_network.torso.hidden[1]
+    before = layer.kernel.numpy()
+    with tf.GradientTape() as tape:
+        loss = 4.0 * layer.kernel[0, 0] + (3.0 * layer.bias[0] if with_bias else 0.0)
+    compute_gradients(policy, tape, loss).apply()
+    steps = [before[0, 0] - layer.kernel.numpy()[0, 0], -layer.bias.numpy()[0]]
+    assert steps == pytest.approx([0.8, 0.6] if with_bias else [1.0, 0.0], abs=1e-6)
+
+
 def test_a_users_own_train_step_is_undone_when_its_gradient_is_not_finite():
     class Own(rl.PPO):
         def train_step(self, minibatch):
