@@ -72,7 +72,7 @@ class Program:
 
     Args:
         size: rows per update, or None for any number.
-        capacity: the rows that a block is padded to, and `max_updates` the rows of its plan.
+        capacity: the rows that XLA's blocks are padded to, and `max_updates` the rows of its plan.
             With `max_updates=0`, the block is the only minibatch.
         is_padded: whether any minibatch has padding. Without, the compiler drops all masking.
         jit: True, False or "auto".
@@ -105,10 +105,12 @@ class Program:
             return [tf.reshape(tf.cast(x, tf.float32), [1]) for x in coefficients.values()]
 
         self._flat_update = flat_update
-        on_cpu = not tf.config.list_logical_devices("GPU")
-        # Most updates go to XLA, and are then traced only this once.
-        self._update = self._trace_update("xla" if jit and on_cpu else None)
-        self._observe = _trace(flat_observe, self._specs(capacity))
+        jit = self._choose_compiler(jit)
+        if max_updates and not jit:
+            # Only XLA needs blocks of one length, and padding copies every image.
+            self._capacity = None
+
+        self._observe = _trace(flat_observe, self._specs(self._capacity))
         self._used = [
             index
             for index in range(len(self._leaves))
@@ -116,18 +118,25 @@ class Program:
         ]
         paths = [path for path, _ in tree_items(columns)]
         self._paths = [paths[index] for index in self._used]
+        specs = self._compile(jit)
+        self._feed = BlockFeed([spec.dtype for spec in specs]) if feeds else None
 
+    def _choose_compiler(self, jit: Any) -> bool:
+        """Traces the update for whatever will run it, and says whether XLA gets the whole loop."""
+        on_cpu = not tf.config.list_logical_devices("GPU")
+        # Most updates go to XLA, and are then traced only this once.
+        self._update = self._trace_update("xla" if jit and on_cpu else None)
         self._may_fall_back = jit == "auto"
         # On a CPU, XLA's convolutions are twice as slow, and in a loop, sixty times.
         convolves = has_convolution(self._update) and on_cpu
         if jit == "auto":
-            jit = not (convolves or size is None or operation_types(self._update) & _NOT_FOR_XLA)
+            is_refused = operation_types(self._update) & _NOT_FOR_XLA
+            jit = not (convolves or self._size is None or is_refused)
             if on_cpu and not jit:
                 self._update = self._trace_update("graph" if convolves else None)
         elif jit and convolves:
-            self._update, jit = _trace(flat_update, self._specs(size), jit=True), False
-        specs = self._compile(jit)
-        self._feed = BlockFeed([spec.dtype for spec in specs]) if feeds else None
+            self._update, jit = _trace(self._flat_update, self._specs(self._size), jit=True), False
+        return jit
 
     def _trace_update(self, target: Target) -> Any:
         with tuned_for(target):
@@ -169,7 +178,7 @@ class Program:
 
     def _loop(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         *block, plan, sizes = tensors
-        real = tf.cast(tf.range(self._capacity) < sizes[0], tf.float32)
+        real = tf.cast(tf.range(self._capacity or sizes[0]) < sizes[0], tf.float32)
         coefficients = self._observe(*self._with_unused(real, block))
 
         def body(number: tf.Tensor, totals: tf.Tensor, *tables: tf.Tensor) -> list[tf.Tensor]:
@@ -199,8 +208,7 @@ class Program:
     def run(self, columns: Columns, count: int, plan: np.ndarray | None) -> Totals:
         block: Any = [tree_get(columns, path) for path in self._paths]
         if plan is not None:
-            assert self._capacity is not None
-            block = [pad_rows(leaf, self._capacity) for leaf in block]
+            block = [pad_rows(leaf, self._capacity or count) for leaf in block]
             block += [pad_rows(plan, self._max_updates), np.array([count, len(plan)], np.int32)]
         if self._feed:
             block = self._feed.carry(block)
