@@ -24,13 +24,9 @@ def plan_minibatches(
         generator.permuted(order, axis=1, out=order)
     if count == updates * size and sequence_length == 1:
         return order.reshape(-1, size)
-    if runs == updates * width:
-        plan = order.reshape(-1, width)
-        padding = np.zeros(plan.shape, bool)
-    else:
-        position = np.arange(width) * updates + np.arange(updates)[:, None]
-        plan = order[:, position % runs].reshape(-1, width)
-        padding = np.tile(position >= runs, (passes, 1))
+    position = np.arange(width) * updates + np.arange(updates)[:, None]
+    plan = order[:, position % runs].reshape(-1, width)
+    padding = np.tile(position >= runs, (passes, 1))
     if sequence_length > 1:
         plan = (plan[..., None] * sequence_length + np.arange(sequence_length)).reshape(-1, size)
         padding = np.repeat(padding, sequence_length, axis=1) | (plan >= count)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from kerasrl_cb.callbacks.binding import Hooks, flatten_callbacks
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
-from kerasrl_cb.data.sample_batch import SampleBatch, object_column, wide_enough
+from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, object_column, wide_enough
 from kerasrl_cb.data.sequences import sequence_dataset
 from kerasrl_cb.envs.base import reward_array, snapshot
 from kerasrl_cb.sampling.buffers import ID_COLUMNS
@@ -22,7 +22,7 @@ from kerasrl_cb.sampling.collector import (
 from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.spaces.masks import stack_masks
 from kerasrl_cb.utils import arguments
-from kerasrl_cb.utils.trees import Tree, tree_map
+from kerasrl_cb.utils.trees import Tree, tree_map, tree_rows
 
 _KEPT_BY_COLLECTOR = {*ID_COLUMNS, "obs", "dones", "agent_id", "action_mask"}
 
@@ -159,7 +159,7 @@ class SampleCollector(BatchedCollector):
         # Rows are reused, so a column that is left out must not keep an earlier value.
         for name in buffers.columns.keys() - row.keys() - {"obs", "action_mask"}:
             if "state_in" not in name:
-                row[name] = tree_map(_blank_row, buffers.columns[name])
+                row[name] = blank_rows(tree_rows(buffers.columns[name], 0), 1)
         return row
 
     def get_inference_input_dict(self, policy_id: str) -> SampleBatch:
@@ -250,10 +250,6 @@ class SampleCollector(BatchedCollector):
 
 def _as_row(value: Tree) -> Tree:
     return tree_map(_as_row, value) if isinstance(value, (dict, tuple)) else np.array([value])
-
-
-def _blank_row(column: np.ndarray) -> np.ndarray:
-    return np.zeros((1, *column.shape[2:]), column.dtype)
 
 
 def _able_to_hold(column: Tree, row: Tree) -> Tree:
