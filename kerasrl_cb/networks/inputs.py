@@ -114,7 +114,9 @@ class InputEncoder(keras.Layer):
         values = tf.cast(values, tf.float32)
         if leaf.name in self.normalizers:
             normalized = self.normalizers[leaf.name].normalize(values)
-            return tf.clip_by_value(normalized, -OBSERVATION_CLIP, OBSERVATION_CLIP)
+            clipped = tf.clip_by_value(normalized, -OBSERVATION_CLIP, OBSERVATION_CLIP)
+            # TensorFlow 2.20's XLA clips a NaN to a bound, and the update would not be skipped.
+            return tf.where(tf.equal(normalized, normalized), clipped, normalized)
         return values
 
     def image_leaves(self) -> list[Leaf | None]:

@@ -164,7 +164,11 @@ class Learning(PolicyPart):
         if purpose not in compiled:
             self.require_built()
             compiled[purpose] = Learner(self, step, shape)
-        columns = self.prepare_batch(batch) | self.loss_noise(count, self.streams["loss noise"])
+        columns = self.prepare_batch(batch)
+        noise = self.loss_noise(count, self.streams["loss noise"])
+        for name in columns.keys() & {"mask", *noise}:
+            raise ValueError(f"Training adds a column `{name}` of its own. Rename the batch's.")
+        columns = columns | noise
         if "sampled_actions" in columns:
             columns["actions"] = columns.pop("sampled_actions")
         return batch, LearnerStats(compiled[purpose].learn(columns, count))

@@ -185,3 +185,43 @@ def test_a_non_finite_gradient_skips_the_whole_update(case):
         [v.numpy() for v in policy.optimizer.variables], state["optimizer_variables"]
     )
     policy.set_state(state)
+
+
+@each_case
+def test_one_nan_in_any_column_that_the_loss_reads_skips_an_update(case):
+    policy, _, batch = trained(case)
+    state = policy.get_state()
+    read = ["rewards", "new_obs"] if policy.off_policy else ["advantages"]
+    read += ["action_logp", "value_targets"] if isinstance(policy, rl.PPO) else []
+    skips = {}
+    for name in ("obs", *read):
+        spoilt = batch.copy()
+        spoilt[name][0] = np.nan
+        spoilt["terminateds"][0] = False
+        skips[name] = policy.learn_on_batch(spoilt)["skipped_updates"]
+        policy.set_state(state)
+    assert all(skips.values()), skips
+
+
+@pytest.mark.parametrize(("case", "name"), [("PPO", "mask"), ("SAC", "noise"), ("TD3", "noise")])
+def test_a_column_that_training_would_replace_is_refused(case, name):
+    policy, _, batch = trained(case)
+    before, batch = policy.get_weights(), batch.copy()
+    batch[name] = np.ones(batch.count)
+    with pytest.raises(ValueError, match=f"`{name}`.*Rename"):
+        policy.learn_on_batch(batch)
+    assert same_weights(policy, before)
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_an_uneven_batch_is_learned_as_when_run_eagerly(jit):
+    policy, _, batch = trained("PPO")
+    compiled, eager = (make("PPO")[0] for _ in range(2))
+    compiled.compile(jit_compile=jit)
+    eager.compile(run_eagerly=True)
+    for own in (compiled, eager):
+        own.set_state(policy.get_state())
+        for count in (41, 55):
+            own.learn_on_batch(batch[:count].copy())
+    for ours, stepped in zip(compiled.get_weights(), eager.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, stepped, atol=2e-3)
