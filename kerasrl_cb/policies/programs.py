@@ -10,7 +10,7 @@ import tensorflow as tf
 from kerasrl_cb.data.feed import BlockFeed
 from kerasrl_cb.data.minibatches import pad_rows
 from kerasrl_cb.networks.kernels import Target, tuned_for
-from kerasrl_cb.sampling.runners import has_convolution, operation_types
+from kerasrl_cb.sampling.runners import convolved_products, operation_types
 from kerasrl_cb.utils.private_api import FlatCall, optimization_barrier
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_items, tree_leaves, tree_like
 
@@ -23,6 +23,11 @@ Observe = Callable[[Columns, tf.Tensor], dict[str, tf.Tensor]]
 
 # XLA refuses these, or worse, drops them without a word.
 _NOT_FOR_XLA = {"Assert", "CheckNumerics", "EagerPyFunc", "PrintV2", "PyFunc", "PyFuncStateless"}
+# On a CPU, XLA's larger convolutions are twice as slow as the graph's, and in a loop, those of its
+# own gradients sixty times. Below this many products an update, the graph's overhead counts more.
+_MAX_XLA_CONVOLVED_PRODUCTS = 120_000_000
+# XLA takes as long for fewer filters.
+_MIN_XLA_FILTERS = 32
 
 
 class Totals(NamedTuple):
@@ -127,10 +132,10 @@ class Program:
         # Most updates go to XLA, and are then traced only this once.
         self._update = self._trace_update("xla" if jit and on_cpu else None)
         self._may_fall_back = jit == "auto"
-        # On a CPU, XLA's convolutions are twice as slow, and in a loop, sixty times.
-        convolves = has_convolution(self._update) and on_cpu
+        products = convolved_products(self._update, _MIN_XLA_FILTERS)
+        convolves = on_cpu and products > _MAX_XLA_CONVOLVED_PRODUCTS
         if jit == "auto":
-            is_refused = operation_types(self._update) & _NOT_FOR_XLA
+            is_refused = operation_types(self._update).keys() & _NOT_FOR_XLA
             jit = not (convolves or self._size is None or is_refused)
             if on_cpu and not jit:
                 self._update = self._trace_update("graph" if convolves else None)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,28 +18,29 @@ HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 Function = Callable[[Tree], Tree]
 
 
-def operation_types(function: Any) -> set[str]:
+def operation_types(function: Any) -> Counter[str]:
     """The operators of a concrete function, those in its loops and branches included."""
     graph = function.graph.as_graph_def()
     inner = (node for definition in graph.library.function for node in definition.node_def)
-    return {node.op for node in (*graph.node, *inner)}
+    return Counter(node.op for node in (*graph.node, *inner))
 
 
-def _convolves(operation_type: str) -> bool:
-    return "Conv" in operation_type and "Convert" not in operation_type
+def convolved_products(function: Any, min_filters: int = 1) -> float:
+    """The multiplications in a concrete function's convolutions, per row if it takes any number.
 
-
-def has_convolution(function: Any) -> bool:
-    return any(map(_convolves, operation_types(function)))
-
-
-def convolved_products(function: Any) -> float:
-    """The multiplications per row in a concrete function's convolutions; infinite if unknown."""
+    Each counts as having at least `min_filters`. The result is infinite unless all are forward
+    2-D convolutions outside loops and branches.
+    """
     plain = [op for op in function.graph.get_operations() if op.type == "Conv2D"]
-    if set(filter(_convolves, operation_types(function))) != {op.type for op in plain}:
+    counts = operation_types(function)
+    if len(plain) != sum(n for op, n in counts.items() if "Conv" in op and "Convert" not in op):
         return math.inf
-    shapes = [op.outputs[0].shape[1:] + op.inputs[1].shape[:-1] for op in plain]
-    return sum(shape.num_elements() or math.inf for shape in shapes)
+    products = 0.0
+    for op in plain:
+        output, filters = op.outputs[0].shape, op.inputs[1].shape
+        per_filter = (output[1:3] + filters[:3]).num_elements() or math.inf
+        products += (output[0] or 1) * per_filter * max(filters[3] or math.inf, min_filters)
+    return products
 
 
 class EagerRunner:

@@ -101,17 +101,20 @@ def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
 
 @contextlib.contextmanager
 def replacing_gradient(op_type: str, rule: Callable[[Any, tf.Tensor], Any]) -> Iterator[None]:
-    """In this thread, `rule(op, upstream)` gives the second input's gradient, unless it is None.
+    """In this thread, `rule(op, upstream)` gives each input's gradient, or None for the usual one.
 
     The public `gradient_override_map` has no effect on a `GradientTape`.
     """
     entry, thread = _gradient_registry._registry[op_type], threading.get_ident()
 
     def gradients(op: Any, upstream: tf.Tensor) -> Any:
-        first, second = stock(op, upstream)
-        is_ours = second is not None and threading.get_ident() == thread
-        replacement = rule(op, upstream) if is_ours else None
-        return first, second if replacement is None else replacement
+        if threading.get_ident() != thread:
+            return stock(op, upstream)
+        ours = rule(op, upstream)
+        if all(gradient is not None for gradient in ours):
+            return ours
+        usual = stock(op, upstream)
+        return [old if new is None else new for new, old in zip(ours, usual, strict=True)]
 
     with _gradient_lock:
         stock, entry["type"] = entry["type"], gradients

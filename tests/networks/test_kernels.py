@@ -57,6 +57,25 @@ def test_matrix_products(shapes, options, is_replaced):
     assert ("XlaOptimizationBarrier" in operators) == is_replaced
 
 
+def draw_convolution(data):
+    """The shapes of images and filters, and strides."""
+
+    def draw(low, high, count):
+        return data.draw(st.tuples(*[st.integers(low, high)] * count))
+
+    rows, channels, outputs = draw(1, 9, 3)
+    shapes = [(rows, *draw(5, 14, 2), channels), (*draw(1, 5, 2), channels, outputs)]
+    return shapes, list(draw(1, 4, 2))
+
+
+@settings(max_examples=15)
+@given(st.data(), st.sampled_from(["VALID", "SAME"]))
+def test_xla_gets_the_gradients_of_a_convolution_as_forward_convolutions(data, padding):
+    shapes, _ = draw_convolution(data)
+    operators = compare(lambda *both: tf.nn.conv2d(*both, 1, padding), shapes, "xla")
+    assert operators["Conv2D"] == 3 and "Conv2DBackpropFilter" not in operators
+
+
 @pytest.fixture
 def at_any_size(monkeypatch):
     monkeypatch.setattr(kernels, "_MIN_ONEDNN_PRODUCTS", 0)
@@ -72,14 +91,10 @@ def uses_onednn(shapes, **options):
 @settings(max_examples=15)
 @given(st.data(), st.sampled_from(["VALID", "SAME"]))
 def test_convolutions_of_any_shape(data, padding):
-    def draw(low, high, count):
-        return data.draw(st.tuples(*[st.integers(low, high)] * count))
-
-    rows, channels, outputs = draw(1, 9, 3)
-    shapes = [(rows, *draw(5, 14, 2), channels), (*draw(1, 5, 2), channels, outputs)]
+    shapes, strides = draw_convolution(data)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "_MIN_ONEDNN_PRODUCTS", 0)
-        assert uses_onednn(shapes, strides=list(draw(1, 4, 2)), padding=padding)
+        assert uses_onednn(shapes, strides=strides, padding=padding)
 
 
 @pytest.mark.usefixtures("at_any_size")
@@ -98,15 +113,16 @@ def test_a_small_convolution_keeps_tensorflows_kernel():
     assert not uses_onednn([(2, 9, 9, 2), (3, 3, 2, 2)])
 
 
-@pytest.mark.usefixtures("at_any_size")
-def test_an_image_policy_makes_the_same_update_as_when_run_eagerly():
-    image = spaces.Box(0, 255, (2, 38, 41), np.uint8)
-    tuned, eager = (rl.A2C(seed=0, rollout_fragment_length=8) for _ in range(2))
+def learns_in_xla(make_policy, space):
+    """Also checks the update against an eager one."""
+    tuned, eager = make_policy(), make_policy()
     tuned.compile(keras.optimizers.SGD(0.1))
     eager.compile(keras.optimizers.SGD(0.1), run_eagerly=True)
+    batch = sample(tuned, lambda: AnySpaces(space))
+    sample(eager, lambda: AnySpaces(space))
+    before = tuned.get_weights()
+    eager.set_weights(before)
     for policy in (tuned, eager):
-        batch = sample(policy, lambda: AnySpaces(image))
-        before = policy.get_weights()
         policy.learn_on_batch(batch)
     changes = [
         abs(after - start).max() for after, start in zip(eager.get_weights(), before, strict=True)
@@ -114,3 +130,28 @@ def test_an_image_policy_makes_the_same_update_as_when_run_eagerly():
     assert np.median(changes) > 1e-4
     for ours, stock in zip(tuned.get_weights(), eager.get_weights(), strict=True):
         np.testing.assert_allclose(ours, stock, atol=1e-5)
+    (program,) = tuned._runtime.compiled["learner"].programs.values()
+    return program.uses_xla
+
+
+@pytest.mark.usefixtures("at_any_size")
+def test_an_image_policy_makes_the_same_update_as_when_run_eagerly():
+    image = spaces.Box(0, 255, (2, 38, 41), np.uint8)
+    assert not learns_in_xla(lambda: rl.A2C(seed=0, rollout_fragment_length=8), image)
+
+
+@pytest.mark.parametrize(
+    ("side", "strides", "uses_xla"), [(7, 1, True), (7, 2, False), (64, 1, False)]
+)
+def test_only_small_convolutions_without_strides_learn_in_xla(side, strides, uses_xla):
+    def make_policy():
+        keras.utils.set_random_seed(0)
+        layers = [
+            keras.layers.Conv2D(8, 2, padding="same", activation="tanh"),
+            keras.layers.Conv2D(8, 3, strides),
+            keras.layers.GlobalAveragePooling2D(),
+        ]
+        rounds = {"rollout_fragment_length": 30, "minibatch_size": 16, "num_sgd_iter": 1}
+        return rl.PPO(encoder=keras.Sequential(layers), seed=0, **rounds)
+
+    assert learns_in_xla(make_policy, spaces.Box(0, 1, (side, side, 3))) == uses_xla

@@ -233,7 +233,7 @@ def test_frozen_layers_stay_frozen_and_thawed_ones_learn():
         assert same_weights(encoder, before) != trainable
 
 
-def test_convolutions_are_never_in_an_xla_loop_on_a_cpu():
+def test_the_atari_network_is_never_in_an_xla_loop_on_a_cpu():
     for choice in ("auto", True):
         policy = small_ppo(minibatch_size=5)
         policy.compile(jit_compile=choice)

@@ -30,7 +30,7 @@ def test_a_replaced_gradient_holds_only_within_its_block():
             product = left @ right
         return tape.gradient(product, right).numpy().item()
 
-    with private_api.replacing_gradient("MatMul", lambda op, upstream: 7 * upstream):
+    with private_api.replacing_gradient("MatMul", lambda op, upstream: (None, 7 * upstream)):
         assert gradient() == 7
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(gradient).result() == 1
