@@ -109,20 +109,20 @@ class Learner:
             or bool(size and count % size)
             or (signature, shapes, True) in self.programs
         )
-        key = (signature, shapes, is_padded)
-        program = self.programs.get(key)
+        program = self.programs.get((signature, shapes, is_padded))
         if program is None:
             policy.check_columns(columns)
             common = (self._update, self._observe, columns)
             # An off-policy round may be one small update: too short for even a `tf.data` element.
             feeds = not policy.off_policy
-            program = self.programs[key] = (
+            program = (
                 EagerProgram(*common, feeds)
                 if policy.run_eagerly
                 else Program(
                     *common, size, capacity, max_updates, is_padded, policy.jit_choice, feeds
                 )
             )
+            self.programs[signature, shapes, program.is_padded] = program
         plan = None
         if max_updates:
             assert size is not None

@@ -48,6 +48,8 @@ def _trace(function: Any, specs: list[tf.TensorSpec], jit: bool = False) -> Any:
 class EagerProgram:
     """The same updates in a Python loop, where a debugger can follow them."""
 
+    is_padded = True
+
     def __init__(self, update: Update, observe: Observe, columns: Columns, feeds: bool) -> None:
         self._update, self._observe = update, observe
         self._feed = (
@@ -96,7 +98,7 @@ class Program:
         feeds: bool,
     ) -> None:
         self._capacity, self._max_updates, self._size = capacity, max_updates, size
-        self._is_padded = is_padded
+        self.is_padded = is_padded
         self._leaves = [(leaf.shape[1:], leaf.dtype) for leaf in tree_leaves(columns)]
 
         def flat_update(mask: tf.Tensor, *leaves: tf.Tensor) -> list[tf.Tensor]:
@@ -112,8 +114,8 @@ class Program:
         self._flat_update = flat_update
         jit = self._choose_compiler(jit)
         if max_updates and not jit:
-            # Only XLA needs blocks of one length, and padding copies every image.
-            self._capacity = None
+            # A plain graph takes blocks of any length, and gains nothing by leaving masks out.
+            self._capacity, self.is_padded = None, True
 
         self._observe = _trace(flat_observe, self._specs(self._capacity))
         self._used = [
@@ -191,7 +193,7 @@ class Program:
             # XLA would look the rows up again for every value that it gathers.
             planned = optimization_barrier(planned) if self.uses_xla else planned
             rows, mask = (
-                _rows_and_mask(planned) if self._is_padded else (planned, tf.ones(self._size))
+                _rows_and_mask(planned) if self.is_padded else (planned, tf.ones(self._size))
             )
             minibatch = self._with_unused(mask, [tf.gather(leaf, rows) for leaf in block])
             scalars, *per_row = self._update(*minibatch)

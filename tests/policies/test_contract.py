@@ -221,7 +221,8 @@ def test_an_uneven_batch_is_learned_as_when_run_eagerly(jit):
     eager.compile(run_eagerly=True)
     for own in (compiled, eager):
         own.set_state(policy.get_state())
-        for count in (41, 55):
+        for count in (64, 41, 55):
             own.learn_on_batch(batch[:count].copy())
+    assert len(compiled._runtime.compiled["learner"].programs) == (2 if jit else 1)
     for ours, stepped in zip(compiled.get_weights(), eager.get_weights(), strict=True):
         np.testing.assert_allclose(ours, stepped, atol=2e-3)
