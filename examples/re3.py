@@ -1,7 +1,4 @@
-"""A bonus for novel states leads PPO up MountainCar's hill, where rewards give no hint.
-
-The running normalisers are off, since with them PPO finds this goal by itself.
-"""
+"""A bonus for novel states leads PPO up MountainCar's hill, where rewards give no hint."""
 
 import gymnasium as gym
 import numpy as np
