@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import kerasrl_cb as rl
-from kerasrl_cb.policies.settings import declared_settings
+from kerasrl_cb.policy.settings import declared_settings
 
 ALGORITHMS = [rl.PPO, rl.A2C, rl.PG, rl.DQN, rl.SAC, rl.TD3, rl.BC]
 SECTIONS = {

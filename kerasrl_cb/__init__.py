@@ -3,6 +3,14 @@
 import sys
 
 from kerasrl_cb import callbacks
+from kerasrl_cb.algorithms.a2c import A2C
+from kerasrl_cb.algorithms.bc import BC
+from kerasrl_cb.algorithms.dqn import DQN
+from kerasrl_cb.algorithms.pg import PG
+from kerasrl_cb.algorithms.ppo import PPO
+from kerasrl_cb.algorithms.random_policy import RandomPolicy
+from kerasrl_cb.algorithms.sac import SAC
+from kerasrl_cb.algorithms.td3 import TD3
 from kerasrl_cb.callbacks import DefaultCallbacks, MetricsLogger, MultiCallbacks, RLlibCallback
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.data.recordings import load_samples
@@ -12,18 +20,10 @@ from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, Postprocessing, Samp
 from kerasrl_cb.data.views import ViewRequirement
 from kerasrl_cb.envs.base import BaseEnv, EnvContext
 from kerasrl_cb.networks.inputs import Inputs
-from kerasrl_cb.policies import mixins, schedules
-from kerasrl_cb.policies.a2c import A2C
-from kerasrl_cb.policies.bc import BC
-from kerasrl_cb.policies.dqn import DQN
-from kerasrl_cb.policies.multi_agent import MultiAgentPolicy
-from kerasrl_cb.policies.pg import PG
-from kerasrl_cb.policies.policy import Policy
-from kerasrl_cb.policies.ppo import PPO
-from kerasrl_cb.policies.random_policy import RandomPolicy
-from kerasrl_cb.policies.sac import SAC
-from kerasrl_cb.policies.settings import Setting
-from kerasrl_cb.policies.td3 import TD3
+from kerasrl_cb.policy import mixins, schedules
+from kerasrl_cb.policy.multi_agent import MultiAgentPolicy
+from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.policy.settings import Setting
 from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.sampling.sample_collector import SampleCollector
 from kerasrl_cb.sampling.worker import RolloutWorker

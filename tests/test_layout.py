@@ -11,11 +11,15 @@ ORDER = [
     "spaces",
     "data",
     "envs",
+    "compute",
     "networks",
     "callbacks",
     "sampling",
+    "remote",
+    "learning",
     "training",
-    "policies",
+    "policy",
+    "algorithms",
 ]
 PACKAGE = ROOT / "kerasrl_cb"
 
@@ -41,11 +45,11 @@ def test_a_folder_imports_only_those_before_it(folder):
             assert package != "kerasrl_cb" or rest[0] in allowed, f"{path.name} imports {module}"
 
 
-def test_private_modules_are_imported_in_two_files_only():
+def test_private_modules_are_imported_in_these_files_only():
     private = ("keras.src", "tensorflow.python", "ray._")
     files = {
         p.name
         for p in PACKAGE.rglob("*.py")
         if any(m.startswith(private) for m in imported_modules(p))
     }
-    assert files == {"private_api.py", "local_ray.py"}
+    assert files == {"private_tensorflow.py", "private_keras.py", "local_ray.py"}

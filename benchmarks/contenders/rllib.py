@@ -10,7 +10,7 @@ from benchmarks.contenders.timing import Stopwatch, main
 from benchmarks.workloads import Workload, make_env
 
 # The peers' environment has no TensorFlow, so the package itself cannot be imported.
-local_ray = runpy.run_path(str(Path(__file__).parents[2] / "kerasrl_cb/utils/local_ray.py"))[
+local_ray = runpy.run_path(str(Path(__file__).parents[2] / "kerasrl_cb/remote/local_ray.py"))[
     "local_ray"
 ]
 

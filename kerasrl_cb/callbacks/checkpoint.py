@@ -8,7 +8,8 @@ from typing import Any
 import keras
 
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
-from kerasrl_cb.utils import arguments, private_api
+from kerasrl_cb.compute import private_keras
+from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.archive import check_saveable, read_archive, write_archive
 from kerasrl_cb.utils.files import PathLike
 
@@ -19,7 +20,7 @@ _BEST_VALUES = "checkpoint-best-values.npz"
 def _saved_attributes(callback: Any) -> list[str]:
     if isinstance(callback, keras.callbacks.History):
         return ["history", "epoch"]
-    if private_api.is_monitor(callback):
+    if private_keras.is_monitor(callback):
         return [name for name in _MONITOR_STATE if hasattr(callback, name)]
     return []
 

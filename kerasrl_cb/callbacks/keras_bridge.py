@@ -11,7 +11,7 @@ import keras
 from kerasrl_cb.callbacks.binding import label_of
 from kerasrl_cb.callbacks.csv_columns import CsvColumns
 from kerasrl_cb.callbacks.hooks import KERAS_HOOKS, defines
-from kerasrl_cb.utils import private_api
+from kerasrl_cb.compute import private_keras
 
 Logs = dict[str, float]
 _OLD_NAMES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
@@ -29,7 +29,7 @@ def _set_direction(callback: Any) -> None:
         callback.mode = "max"
     elif callback.mode == "auto" and (name.endswith("loss") or not _compares_values(callback)):
         callback.mode = "min"
-    private_api.resolve_monitor_direction(callback)
+    private_keras.resolve_monitor_direction(callback)
 
 
 def _compares_values(monitor: Any) -> bool:
@@ -99,9 +99,9 @@ def _adapted_hooks(callback: Any) -> dict[str, Callable[..., None]]:
     ):
         del hooks["on_train_batch_end"]
 
-    if private_api.is_monitor(callback):
+    if private_keras.is_monitor(callback):
         _set_direction(callback)
-    if private_api.is_monitor(callback) and _compares_values(callback):
+    if private_keras.is_monitor(callback) and _compares_values(callback):
         monitor = _Monitor(callback)
         for name in hooks.keys() & {"on_train_batch_end", "on_epoch_end"}:
             hooks[name] = getattr(monitor, name)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasrl_cb.utils import private_api
+from kerasrl_cb.compute import private_keras
 
 
 def _as_images(item: Any) -> np.ndarray | None:
@@ -33,7 +33,7 @@ def write_episode_summaries(
     for figures, validation in ((result, False), (result.get("evaluation"), True)):
         if not figures:
             continue
-        with private_api.tensorboard_writer(callback, validation=validation).as_default(epoch):
+        with private_keras.tensorboard_writer(callback, validation=validation).as_default(epoch):
             for name, values in figures.get("hist_stats", {}).items():
                 finite = np.asarray(values, float)
                 if (finite := finite[np.isfinite(finite)]).size:

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.compute.kernels import in_one_pass
 from kerasrl_cb.data.sample_batch import positions_within
 from kerasrl_cb.data.views import ViewRequirement
-from kerasrl_cb.networks.kernels import in_one_pass
 from kerasrl_cb.networks.normalizers import RunningMoments
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout, Leaf
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map

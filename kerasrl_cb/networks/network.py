@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasrl_cb.compute.private_keras import all_layers
 from kerasrl_cb.networks.inputs import Inputs, flatten_rows, join_features
 from kerasrl_cb.networks.memory import Memory
 from kerasrl_cb.spaces.layout import MIN_CONVOLVED_SIDE, Leaf
-from kerasrl_cb.utils.private_api import all_layers
 from kerasrl_cb.utils.trees import tree_leaves
 
 HIDDEN_GAIN = 2**0.5

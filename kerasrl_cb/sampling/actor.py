@@ -1,84 +1,17 @@
 """The actor: a policy's act function, run wherever that is fastest."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kerasrl_cb.data.minibatches import pad_rows, power_of_two_above
-from kerasrl_cb.sampling import runners
+from kerasrl_cb.compute.compiled import Compiled
 from kerasrl_cb.spaces.masks import first_empty_mask, flat_mask
 from kerasrl_cb.utils.arguments import accepted_keywords
-from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_length, tree_like, tree_map, tree_rows
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_length, tree_like, tree_map
 
-_logger = logging.getLogger(__name__)
 Columns = dict[str, Tree]
-
-# LiteRT runs on one core and repacks the weights at each call; past these, TensorFlow wins.
-_LITERT_MAX_WEIGHTS = 1_000_000
-_LITERT_MAX_PRODUCTS = 50_000_000
-_LITERT_MAX_CONVOLVED_PRODUCTS = 5_000_000
-
-
-class Compiled:
-    """One function of columns, with its runners."""
-
-    def __init__(self, policy: Any, function: Callable[[Columns], Tree], example: Columns) -> None:
-        self._policy, self._function = policy, function
-        self._example = tree_map(lambda leaf: leaf[:1].copy(), policy.in_model_dtypes(example))
-        self._dtypes = [leaf.dtype for leaf in tree_leaves(self._example)]
-        self._flat_names = (
-            None if any(type(c) is not np.ndarray for c in example.values()) else sorted(example)
-        )
-        self.lite_runners: dict[int, runners.LiteRunner | None] = {}
-        self.live: Any
-        if policy.run_eagerly:
-            self.live, self._variables = runners.EagerRunner(function, self._example), None
-            return
-        self.live = runners.GraphRunner(function, self._example)
-        read = {id(variable) for variable in self.live.concrete.variables}
-        self._variables = [variable for variable in policy.variables if id(variable.value) in read]
-
-    def _leaves(self, columns: Columns) -> list[np.ndarray]:
-        names = self._flat_names
-        leaves = [columns[name] for name in names] if names else tree_leaves(columns)
-        return list(map(np.ascontiguousarray, leaves, self._dtypes))
-
-    def _lite_runner(self, rows: int) -> runners.LiteRunner | None:
-        """Chosen by a rule and never by timing, so that a seed reproduces."""
-        if self._variables is None or not runners.HAS_LITERT:
-            return None
-        if runners.convolved_products(self.live.concrete) * rows > _LITERT_MAX_CONVOLVED_PRODUCTS:
-            return None
-        weights = sum(int(np.prod(variable.shape)) for variable in self._variables)
-        if weights > _LITERT_MAX_WEIGHTS or weights * rows > _LITERT_MAX_PRODUCTS:
-            return None
-        example = tree_map(lambda leaf: pad_rows(leaf, rows), self._example)
-        try:
-            return runners.LiteRunner(self._function, example, self._variables)
-        except Exception as error:
-            _logger.info("Acting in TensorFlow, since LiteRT cannot run this model: %s", error)
-            self._variables = None
-            return None
-
-    def run_live(self, columns: Columns) -> Tree:
-        return self.live(self._leaves(columns))
-
-    def run_in_round(self, columns: Columns, steady: bool) -> Tree:
-        """Unless the number of rows is `steady`, it is padded to one of a few sizes."""
-        leaves = self._leaves(columns)
-        count = len(leaves[0])
-        rows = count if steady else power_of_two_above(count)
-        if rows not in self.lite_runners:
-            self.lite_runners[rows] = self._lite_runner(rows)
-        runner = self.lite_runners[rows]
-        if runner is None:
-            return self.live(leaves)
-        if rows == count:
-            return runner(leaves)
-        return tree_rows(runner([pad_rows(leaf, rows) for leaf in leaves]), slice(count))
 
 
 class Actor:
@@ -97,7 +30,13 @@ class Actor:
         """`function`, traced once per `key` and set of columns."""
         key = (key, *columns)
         if key not in self._compiled:
-            self._compiled[key] = Compiled(self._policy, function, columns)
+            policy = self._policy
+            self._compiled[key] = Compiled(
+                function,
+                policy.in_model_dtypes(columns),
+                policy.variables,
+                eager=policy.run_eagerly,
+            )
         return self._compiled[key]
 
     def _acting(self, mode: str, columns: Columns) -> Compiled:
@@ -108,9 +47,7 @@ class Actor:
         """Copies of the weights are good for one round only."""
         self._mode = "uniform" if is_trained and self._policy.is_warming_up else "sample"
         for compiled in self._compiled.values():
-            for runner in compiled.lite_runners.values():
-                if runner is not None:
-                    runner.is_stale = True
+            compiled.mark_stale()
 
     def noise(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.random((count, self._noise_size), np.float32)

@@ -48,6 +48,7 @@ class RolloutWorker:
     Attributes:
         worker_index: 0 in the driver's process, and from 1 on Ray.
         in_evaluation: whether its episodes are for evaluation.
+        explores: whether its actions are sampled, and not greedy.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class RolloutWorker:
         self.policy_map = model.policy_map
         self.worker_index = worker_index
         self.in_evaluation = options.in_evaluation
+        self.explores = True
         self.no_done_at_end = options.no_done_at_end
         self.shows_batches = options.shows_batches
         self.env_context = EnvContext(
@@ -183,7 +185,7 @@ class RolloutWorker:
         self.metrics = self.metrics_logger.store = metrics
         self.forget_episodes()
         sampler = self._new_sampler(_FIRST_BUFFER_LENGTH)
-        sampler.explore = explore
+        self.explores = sampler.explore = explore
         keep = (lambda batch: self._after_sampling(batch, Hooks(recorders))) if recorders else None
         sampler.evaluate(num_episodes, keep)
 

@@ -19,9 +19,10 @@ from kerasrl_cb.callbacks.keras_bridge import KerasHooks, release_resources
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.callbacks.progress import Progress
 from kerasrl_cb.callbacks.tensorboard import write_episode_summaries
+from kerasrl_cb.compute import private_keras
 from kerasrl_cb.data.offline import is_recorded_data
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
-from kerasrl_cb.sampling.ray_workers import RayWorkerSet
+from kerasrl_cb.remote.workers import RayWorkerSet
 from kerasrl_cb.sampling.worker import find_policy
 from kerasrl_cb.sampling.worker_set import WorkerSet
 from kerasrl_cb.training import checkpoints, results
@@ -29,7 +30,7 @@ from kerasrl_cb.training.offline import DataRounds
 from kerasrl_cb.training.rounds import EnvRounds, Rounds
 from kerasrl_cb.training.settings import DEFAULT_STEPS_PER_EPOCH, RunSettings
 from kerasrl_cb.training.validation import Validation
-from kerasrl_cb.utils import arguments, private_api
+from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike
 
 
@@ -166,7 +167,7 @@ class Algorithm:
             self.model.stop_training = False
             self.model.history = self.history
             self.keras_hooks.fire("on_train_begin", {})
-            if (epoch := private_api.take_restored_epoch(self.model)) is not None:
+            if (epoch := private_keras.take_restored_epoch(self.model)) is not None:
                 self.epoch, self._params["resumed"] = epoch, True
                 self.workers.start_afresh()
             self.model.update_schedules()

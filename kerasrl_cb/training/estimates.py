@@ -8,7 +8,7 @@ import numpy as np
 from kerasrl_cb.data.offline import RecordedData
 from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
 from kerasrl_cb.sampling.worker_set import WorkerSet
-from kerasrl_cb.training.offline import in_policy_terms
+from kerasrl_cb.training.recorded_rows import in_policy_terms
 from kerasrl_cb.utils.trees import tree_leaves
 
 _BYTES_PER_PART = 4_000_000

@@ -6,7 +6,7 @@ from typing import Any
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.envs.opening import independent_copy, is_instance
 from kerasrl_cb.training.estimates import evaluate_on_data
-from kerasrl_cb.training.offline import open_data
+from kerasrl_cb.training.recorded_rows import open_data
 from kerasrl_cb.training.results import Logs, episode_figures, logs_of
 
 DEFAULT_EPISODES = 10

@@ -10,7 +10,7 @@ import numpy as np
 from kerasrl_cb.utils.files import replacing
 
 # The version of everything that this package saves. A change needs a migration and a fixture.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_format_version(version: Any, what: str) -> None:

@@ -5,7 +5,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import kerasrl_cb as rl
-from kerasrl_cb.sampling import runners
+from kerasrl_cb.compute import runners
 from kerasrl_cb.utils.trees import tree_map
 from tests.envs_with_known_answers import SCALAR, TWO, AnySpaces, Counter
 from tests.support import SPACES, sample, small_ppo

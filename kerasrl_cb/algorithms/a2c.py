@@ -1,0 +1,37 @@
+"""Advantage actor-critic: the synchronous form of Mnih et al. (2016)."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasrl_cb.algorithms.pg import policy_gradient_loss
+from kerasrl_cb.networks.inputs import Inputs
+from kerasrl_cb.policy.mixins import EntropyCoeffSchedule, ValueNetworkMixin
+from kerasrl_cb.policy.stochastic import ADVANTAGE_SETTINGS, MEMORY_SETTINGS, StochasticPolicy
+
+
+@keras.saving.register_keras_serializable("kerasrl_cb")
+class A2C(EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolicy):
+    """One policy-gradient update per short round, with a critic. It serves every space.
+
+    ```python
+    rl.A2C(seed=0).fit("CartPole-v1", epochs=20)
+    ```
+    """
+
+    settings = {
+        **MEMORY_SETTINGS,
+        **ADVANTAGE_SETTINGS,
+        "rollout_fragment_length": 32,
+        "lr": 1e-3,
+        "grad_clip": 0.5,
+        "normalize_rewards": True,
+    }
+
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+        """-A log π + c (V - target)² - α H"""
+        batch = self.as_inputs(batch)
+        loss, stats = policy_gradient_loss(self, batch)
+        stats["vf_loss"] = self.value_loss(batch)
+        return loss + self.config["vf_loss_coeff"] * stats["vf_loss"], stats

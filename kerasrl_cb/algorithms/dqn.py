@@ -1,0 +1,125 @@
+"""Deep Q-learning (Mnih et al., 2015)."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+from gymnasium import spaces
+
+from kerasrl_cb.networks.distributions import masked
+from kerasrl_cb.networks.exploration import EpsilonGreedy
+from kerasrl_cb.networks.inputs import Inputs, one_hot
+from kerasrl_cb.networks.network import Network
+from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
+from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.policy.schedules import PiecewiseSchedule, check_points
+from kerasrl_cb.policy.settings import Setting
+from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.utils.arguments import boolean, fraction
+
+
+@keras.saving.register_keras_serializable("kerasrl_cb")
+class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
+    """Q-learning from replay, for one `Discrete` action.
+
+    ```python
+    rl.DQN(seed=0).fit("CartPole-v1", epochs=10)
+    ```
+    """
+
+    off_policy = True
+    loss_ignores_padding = True
+    settings = {
+        "double_q": Setting(
+            True,
+            "Let the online network pick the target's action (van Hasselt et al., 2016).",
+            boolean,
+        ),
+        "dueling": Setting(
+            True, "Learn a value and advantages apart (Wang et al., 2016).", boolean
+        ),
+        "epsilon_schedule": Setting(
+            ((0, 1.0), (10_000, 0.02)),
+            "(timestep, chance of a random action) points.",
+            functools.partial(check_points, check_value=fraction),
+        ),
+        "hidden_units": (128, 128),
+        "activation": "relu",
+        "lr": 5e-4,
+        "normalize_observations": True,
+        "target_network_update_freq": 250,
+    }
+
+    def check_spaces(self, observations: Layout, actions: Layout) -> None:
+        if not isinstance(actions.space, spaces.Discrete):
+            raise ValueError(
+                f"DQN needs a Discrete action space, not {actions.space}. PPO serves any, and SAC "
+                "and TD3 serve a bounded Box."
+            )
+
+    def add_mixin_weights(self) -> None:
+        super().add_mixin_weights()
+        self._epsilon_schedule = PiecewiseSchedule(self.config["epsilon_schedule"])
+        self.epsilon = self.add_scalar("epsilon", self._epsilon_schedule(0))
+
+    def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
+        super().on_global_var_update(global_vars)
+        self.follow_schedule(self.epsilon, self._epsilon_schedule)
+
+    def reported_coefficients(self) -> dict[str, Any]:
+        return super().reported_coefficients() | {"cur_epsilon": self.epsilon}
+
+    def build_networks(self) -> None:
+        outputs = self.action_size + self.config["dueling"]
+        self.q_network = self.make_network(outputs, gain=None, name="q")
+        self.target_q_network = self.make_network(outputs, gain=None, name="target_q")
+
+    def target_pairs(self) -> list[tuple[Network, Network]]:
+        return [(self.q_network, self.target_q_network)]
+
+    @property
+    def q_func_vars(self) -> list[keras.Variable]:
+        return self.q_network.weights
+
+    @property
+    def target_q_func_vars(self) -> list[keras.Variable]:
+        return self.target_q_network.weights
+
+    def q_values(self, network: Network, inputs: Inputs) -> tf.Tensor:
+        outputs = network(inputs)
+        if not self.config["dueling"]:
+            return outputs
+        value, advantages = tf.split(outputs, [1, self.action_size], axis=1)
+        return value + advantages - tf.reduce_mean(advantages, axis=1, keepdims=True)
+
+    def action_distribution(self, inputs: Inputs) -> EpsilonGreedy:
+        inputs = self.as_inputs(inputs)
+        return EpsilonGreedy(
+            self.q_values(self.q_network, inputs), inputs.action_mask, self.epsilon.value
+        )
+
+    def _pick(self, q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(
+            q_values * one_hot(tf.cast(actions, tf.int32), self.action_size), axis=1
+        )
+
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+        """½ (Q(s, a) - r - γⁿ Q_target(s', a'))², where a' is the best allowed action.
+
+        The Huber loss, or a `grad_clip` that most updates reach, would play down the few terminal
+        rows that anchor the values, which can then grow without bound.
+        """
+        batch = self.as_inputs(batch)
+        following = batch.following
+        next_q = self.q_values(self.target_q_network, following)
+        chooser = self.q_values(self.q_network, following) if self.config["double_q"] else next_q
+        best = tf.argmax(
+            masked(chooser, following.usable_action_mask), axis=1, output_type=tf.int32
+        )
+        q = self._pick(self.q_values(self.q_network, batch), batch["actions"])
+        errors = q - self.td_targets(batch, self._pick(next_q, best))
+
+        loss = batch.mean(batch.get("weights", 1.0) * 0.5 * errors * errors)
+        return loss, {"mean_q": batch.mean(q), "td_error": errors}

@@ -1,0 +1,61 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasrl_cb.networks.inputs import Inputs
+from kerasrl_cb.policy.mixins import EntropyCoeffSchedule, KLCoeffMixin, ValueNetworkMixin
+from kerasrl_cb.policy.settings import MINIBATCH_SETTINGS, Setting
+from kerasrl_cb.policy.stochastic import ADVANTAGE_SETTINGS, MEMORY_SETTINGS, StochasticPolicy
+from kerasrl_cb.utils.arguments import positive
+
+# exp() of more would overflow, and turn one far-off row into a NaN for all.
+_MAX_LOG_RATIO = 20.0
+
+
+@keras.saving.register_keras_serializable("kerasrl_cb")
+class PPO(KLCoeffMixin, EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolicy):
+    """PPO with a clipped objective, an adaptive KL penalty and GAE. It serves every space.
+
+    ```python
+    policy = rl.PPO(seed=0)
+    policy.fit("CartPole-v1", epochs=10)
+    ```
+    """
+
+    settings = {
+        **MEMORY_SETTINGS,
+        **ADVANTAGE_SETTINGS,
+        "minibatch_size": MINIBATCH_SETTINGS["minibatch_size"],
+        "num_sgd_iter": MINIBATCH_SETTINGS["num_sgd_iter"].with_default(10),
+        "clip_param": Setting(
+            0.2, "How far from 1 a probability ratio may usefully move.", positive
+        ),
+        "grad_clip": 0.5,
+        "normalize_rewards": True,
+    }
+
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+        """-min(ρA, clip(ρ, 1 ± ε)A) + β KL(old ‖ new) + c (V - target)² - α H; ρ = π / π_old"""
+        batch = self.as_inputs(batch)
+        distribution = self.action_distribution(batch)
+        log_ratio = distribution.log_prob(batch["actions"]) - batch["action_logp"]
+        ratio = tf.exp(tf.minimum(log_ratio, _MAX_LOG_RATIO))
+        advantages, clip = self.advantages_of(batch), self.config["clip_param"]
+        clipped = tf.clip_by_value(ratio, 1.0 - clip, 1.0 + clip)
+
+        stats = batch.means(
+            policy_loss=-tf.minimum(ratio * advantages, clipped * advantages),
+            kl=self.make_distribution(batch["action_dist_inputs"]).kl(distribution),
+            entropy=distribution.entropy(),
+        )
+        stats["vf_loss"] = self.value_loss(batch)
+        loss = (
+            stats["policy_loss"]
+            + self.kl_coeff * stats["kl"]
+            + self.config["vf_loss_coeff"] * stats["vf_loss"]
+            - self.entropy_coeff * stats["entropy"]
+        )
+        return loss, stats

@@ -1,0 +1,58 @@
+"""`RandomPolicy`: a baseline, an opponent, and the smallest scripted policy."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.spaces.layout import MASK_KEY, Leaf
+from kerasrl_cb.spaces.masks import flat_mask
+from kerasrl_cb.utils.trees import tree_length, tree_like
+
+
+@keras.saving.register_keras_serializable("kerasrl_cb")
+class RandomPolicy(Policy):
+    """Uniform among the allowed actions, and standard normal where a Box has no bounds."""
+
+    def compute_actions(  # type: ignore[override]
+        self,
+        obs_batch: Any,
+        state_batches: Any = None,
+        explore: bool = True,
+        *,
+        action_mask: Any = None,
+        **_: Any,
+    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+        inputs, layout = self.checked_inputs(obs_batch, action_mask), self.action_layout
+        count = tree_length(inputs["obs"])
+        allowed = inputs.get(MASK_KEY, np.ones((count, sum(layout.choices)), bool))
+        if self.observation_layout.has_mask:
+            allowed = allowed & flat_mask(inputs["obs"][MASK_KEY], layout)
+        masks = iter(np.split(allowed, np.cumsum(layout.choices), axis=1))
+        actions, log_probs = zip(
+            *(self._draw(leaf, count, masks) for leaf in layout.leaves), strict=True
+        )
+        extra = {"action_logp": np.sum(log_probs, axis=0, dtype=np.float32)}
+        return layout.clip(tree_like(layout.tree, actions)), [], extra
+
+    def _draw(self, leaf: Leaf, count: int, masks: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Actions, and their log-probability in the terms that a learning policy would use."""
+        shape, generator = (count, *leaf.shape), self.generator
+        if leaf.is_categorical:
+            own = [next(masks) for _ in leaf.choices]
+            picks = [
+                np.where(mask, generator.random(mask.shape), -1).argmax(axis=1) for mask in own
+            ]
+            options = np.maximum([mask.sum(axis=1) for mask in own], 1)
+            return np.stack(picks, axis=1).reshape(shape) + leaf.low, -np.log(options).sum(axis=0)
+        if not leaf.is_box:
+            return generator.integers(2, size=shape), np.full(count, -leaf.size * np.log(2.0))
+        center, radius = leaf.center_and_radius
+        unit = np.where(
+            leaf.bounded, generator.uniform(-1, 1, shape), generator.standard_normal(shape)
+        )
+        density = np.where(leaf.bounded, -np.log(2.0), -0.5 * (unit**2 + np.log(2 * np.pi)))
+        if leaf.dtype.kind != "f":
+            return np.round(center + (radius + 0.5) * unit), density.reshape(count, -1).sum(axis=1)
+        return center + radius * unit, density.reshape(count, -1).sum(axis=1)

@@ -1,0 +1,143 @@
+"""Soft actor-critic (Haarnoja et al., 2018), and its discrete form (Christodoulou, 2019)."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+from kerasrl_cb.networks.distributions import Categorical, Distribution, masked
+from kerasrl_cb.networks.exploration import SquashedGaussian
+from kerasrl_cb.networks.inputs import Inputs, one_hot
+from kerasrl_cb.policy.settings import Setting
+from kerasrl_cb.policy.twin_critics import (
+    TwinCriticPolicy,
+    climbing,
+    lowest,
+    require_bounded_boxes,
+)
+from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.utils.arguments import number, optional, positive
+
+_DISCRETE_ENTROPY_SHARE = 0.4
+# Per row: each critic's Q(s, a), the soft V(s'), the actor's Q(s, π), and its entropy.
+_Terms = tuple[list[tf.Tensor], tf.Tensor, tf.Tensor, tf.Tensor]
+
+
+@keras.saving.register_keras_serializable("kerasrl_cb")
+class SAC(TwinCriticPolicy):
+    """Maximises reward plus entropy, with a learned temperature. For bounded Boxes or a `Discrete`.
+
+    ```python
+    rl.SAC(seed=0).fit("Pendulum-v1", epochs=2)
+    ```
+    """
+
+    settings = {
+        "initial_alpha": Setting(
+            1.0, "First temperature: the reward for a nat of entropy.", positive
+        ),
+        "target_entropy": Setting(
+            None,
+            "The entropy that the temperature steers towards. None is minus the number of "
+            "continuous actions, or 0.4 of the most that the allowed discrete ones can have.",
+            optional(number(-math.inf)),
+        ),
+        "lr": 1e-3,
+    }
+
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.action_layout.space, spaces.Discrete)
+
+    def check_spaces(self, observations: Layout, actions: Layout) -> None:
+        if not isinstance(actions.space, spaces.Discrete):
+            require_bounded_boxes(
+                "SAC", actions, "It serves one Discrete, or float Boxes; PPO serves any."
+            )
+
+    def add_mixin_weights(self) -> None:
+        super().add_mixin_weights()
+        self.log_alpha = self.add_scalar(
+            "log_alpha", math.log(self.config["initial_alpha"]), trainable=True
+        )
+
+    def build_networks(self) -> None:
+        size = self.action_size
+        self.policy_network = self.make_network(
+            size if self.is_discrete else 2 * size, gain=None, name="policy"
+        )
+        self.build_critics(size if self.is_discrete else 1, takes_actions=not self.is_discrete)
+
+    def action_distribution(self, inputs: Inputs) -> Distribution:
+        inputs = self.as_inputs(inputs)
+        if self.is_discrete:
+            return self.make_distribution(self.policy_network(inputs), inputs)
+        return SquashedGaussian(self.action_layout, self.policy_network(inputs))
+
+    def loss_noise(self, count: int, generator: np.random.Generator) -> dict[str, Any]:
+        if self.is_discrete:
+            return {}
+        return {"noise": generator.standard_normal((count, 2, self.action_size), np.float32)}
+
+    def _continuous_terms(self, batch: Inputs, alpha: tf.Tensor) -> _Terms:
+        def sampled(inputs: Inputs, draw: int) -> tuple[tf.Tensor, tf.Tensor]:
+            distribution = SquashedGaussian(self.action_layout, self.policy_network(inputs))
+            return distribution.reparameterized(batch["noise"][:, draw])
+
+        q = self.recorded_q(batch)
+        next_actions, next_log_prob = sampled(batch.following, 0)
+        next_q = lowest(self.target_critics, batch.following, next_actions)[:, 0]
+        actions, log_prob = sampled(batch, 1)
+        actor_q = climbing(lambda chosen: lowest(self.critics, batch, chosen), actions)
+        return q, next_q - alpha * next_log_prob, actor_q, -log_prob
+
+    def _discrete_terms(self, batch: Inputs, alpha: tf.Tensor) -> _Terms:
+        """Expectations over few actions are exact, and need no sample."""
+
+        def expected(inputs: Inputs, q_values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            choice = Categorical(masked(self.policy_network(inputs), inputs.usable_action_mask))
+            return tf.reduce_sum(
+                choice.probs * tf.stop_gradient(q_values), axis=1
+            ), choice.entropy()
+
+        first, second = (critic(batch) for critic in self.critics)
+        taken = one_hot(tf.cast(batch["actions"], tf.int32), self.action_size)
+        next_q, next_entropy = expected(
+            batch.following, lowest(self.target_critics, batch.following, None)
+        )
+        q = [tf.reduce_sum(values * taken, axis=1) for values in (first, second)]
+        return q, next_q + alpha * next_entropy, *expected(batch, tf.minimum(first, second))
+
+    def _target_entropy(self, batch: Inputs) -> Any:
+        if self.config["target_entropy"] is not None:
+            return self.config["target_entropy"]
+        if not self.is_discrete:
+            return -float(self.action_size)
+        mask = batch.usable_action_mask
+        options = (
+            float(self.action_size) if mask is None else tf.reduce_sum(tf.cast(mask, tf.float32), 1)
+        )
+        return _DISCRETE_ENTROPY_SHARE * tf.math.log(options)
+
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+        """The sum of three losses, each of which moves only its own weights.
+
+        critics: ½ (Q - r - γⁿ (min Q_target(s', a') + α H'))², for both
+        actor: -(min Q(s, π) + α H)
+        temperature: log α (H - target)
+        """
+        batch = self.as_inputs(batch)
+        alpha = tf.stop_gradient(tf.exp(self.log_alpha.value))
+        terms = self._discrete_terms if self.is_discrete else self._continuous_terms
+        q, next_values, actor_q, entropy = terms(batch, alpha)
+        stats = self.critic_stats(batch, q, next_values) | batch.means(
+            actor_loss=-(actor_q + alpha * entropy),
+            alpha_loss=self.log_alpha * tf.stop_gradient(entropy - self._target_entropy(batch)),
+            entropy=entropy,
+        )
+        return stats["critic_loss"] + stats["actor_loss"] + stats["alpha_loss"], stats | {
+            "alpha": alpha
+        }

@@ -1,0 +1,92 @@
+"""Twin delayed deep deterministic policy gradients (Fujimoto et al., 2018)."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasrl_cb.networks.exploration import NoisyAction
+from kerasrl_cb.networks.inputs import Inputs
+from kerasrl_cb.networks.network import Network
+from kerasrl_cb.policy.settings import Setting
+from kerasrl_cb.policy.twin_critics import (
+    TwinCriticPolicy,
+    climbing,
+    lowest,
+    require_bounded_boxes,
+)
+from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.utils.arguments import non_negative, positive_count
+
+
+@keras.saving.register_keras_serializable("kerasrl_cb")
+class TD3(TwinCriticPolicy):
+    """A deterministic actor that climbs a critic. For bounded Boxes.
+
+    ```python
+    rl.TD3(seed=0).fit("Pendulum-v1", epochs=2)
+    ```
+    """
+
+    settings = {
+        "exploration_noise": Setting(
+            0.1, "Deviation of the noise in acting, where the range is ±1.", non_negative
+        ),
+        "target_noise": Setting(
+            0.2, "Deviation of the noise on the target's action.", non_negative
+        ),
+        "target_noise_clip": Setting(0.5, "Limit of that noise.", non_negative),
+        "policy_delay": Setting(2, "Critic updates per actor update.", positive_count),
+        "target_network_update_freq": 2,
+        "lr": 1e-3,
+    }
+
+    def check_spaces(self, observations: Layout, actions: Layout) -> None:
+        require_bounded_boxes(
+            "TD3", actions, "It serves float Boxes; DQN serves a Discrete, and PPO any."
+        )
+
+    def build_networks(self) -> None:
+        self.policy_network = self.make_network(self.action_size, gain=None, name="policy")
+        self.target_policy_network = self.make_network(
+            self.action_size, gain=None, name="target_policy"
+        )
+        self.build_critics(1, takes_actions=True)
+
+    def target_pairs(self) -> list[tuple[Network, Network]]:
+        return [(self.policy_network, self.target_policy_network), *super().target_pairs()]
+
+    def action_distribution(self, inputs: Inputs) -> NoisyAction:
+        actions = tf.tanh(self.policy_network(self.as_inputs(inputs)))
+        return NoisyAction(self.action_layout, actions, self.config["exploration_noise"])
+
+    def loss_noise(self, count: int, generator: np.random.Generator) -> dict[str, Any]:
+        return {"noise": generator.standard_normal((count, self.action_size), np.float32)}
+
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+        """critics: ½ (Q - r - γⁿ min Q_target(s', μ_target(s') + noise))²; actor: -Q₁(s, μ(s))"""
+        batch = self.as_inputs(batch)
+        limit = self.config["target_noise_clip"]
+        noise = tf.clip_by_value(self.config["target_noise"] * batch["noise"], -limit, limit)
+        next_actions = tf.tanh(self.target_policy_network(batch.following)) + noise
+        next_q = lowest(
+            self.target_critics, batch.following, tf.clip_by_value(next_actions, -1.0, 1.0)
+        )
+        stats = self.critic_stats(batch, self.recorded_q(batch), next_q[:, 0])
+
+        actions = tf.tanh(self.policy_network(batch))
+        stats["actor_loss"] = -batch.mean(
+            climbing(lambda chosen: self.critics[0](batch, chosen), actions)
+        )
+        return stats["critic_loss"] + stats["actor_loss"], stats
+
+    def train_step(self, minibatch: Inputs) -> dict[str, Any]:
+        minibatch = self.as_inputs(minibatch, training=True)
+        critics = [variable for critic in self.critics for variable in critic.trainable_variables]
+        # Each branch gets a copy, since the tensors that inputs cache cannot leave a branch.
+        return tf.cond(
+            self.optimizer.iterations % self.config["policy_delay"] == 0,
+            lambda: self.minimize(self.compute_loss, minibatch.copy()),
+            lambda: self.minimize(self.compute_loss, minibatch.copy(), critics),
+        )

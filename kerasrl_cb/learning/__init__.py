@@ -1,0 +1,1 @@
+"""From batches to updates: experience, the learner and its optimizer."""

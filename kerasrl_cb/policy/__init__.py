@@ -1,0 +1,1 @@
+"""`Policy` and `MultiAgentPolicy`: settings, mixins, saving and export."""

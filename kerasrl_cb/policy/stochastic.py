@@ -1,0 +1,73 @@
+"""The policy network that PG, A2C, PPO and BC share."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasrl_cb.data.returns import standardized
+from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.networks.distributions import ActionDistribution, with_log_stds
+from kerasrl_cb.networks.inputs import Inputs
+from kerasrl_cb.policy.mixins import LearningRateSchedule
+from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.policy.settings import Setting
+from kerasrl_cb.utils.arguments import boolean, number, positive_count
+
+MEMORY_SETTINGS = {
+    "use_lstm": Setting(False, "Put an LSTM before the heads.", boolean),
+    "lstm_cell_size": Setting(64, "Its units.", positive_count),
+    "max_seq_len": Setting(
+        16, "The most steps that a gradient flows back through.", positive_count
+    ),
+}
+
+
+class StochasticPolicy(LearningRateSchedule, Policy):
+    """Any action space. The deviations of continuous actions do not depend on the state."""
+
+    loss_ignores_padding = True
+    settings = {
+        "normalize_observations": True,
+        "initial_log_std": Setting(
+            -0.5,
+            "Log of a continuous action's first deviation, where its range is ±1.",
+            number(-20, 5),
+        ),
+    }
+
+    def build_networks(self) -> None:
+        self.policy_network = self.make_network(self.action_size, gain=0.01, name="policy")
+        self.log_std = None
+        if size := sum(leaf.size for leaf in self.action_layout.leaves if leaf.is_box):
+            start = keras.initializers.Constant(self.config["initial_log_std"])
+            self.log_std = self.add_weight(
+                (size,), start, "float32", autocast=False, name="log_std"
+            )
+
+    def action_distribution(self, inputs: Inputs) -> ActionDistribution:
+        inputs = self.as_inputs(inputs)
+        parameters = self.policy_network(inputs)
+        if self.log_std is not None:
+            parameters = with_log_stds(self.action_layout, parameters, self.log_std.value)
+        return self.make_distribution(parameters, inputs)
+
+    def prepare_batch(self, batch: SampleBatch) -> dict[str, Any]:
+        columns = super().prepare_batch(batch)
+        if "advantages" in columns and self.config.get("standardize_advantages"):
+            columns["standardized_advantages"] = standardized(columns["advantages"])
+        return columns
+
+    @staticmethod
+    def advantages_of(batch: Inputs) -> tf.Tensor:
+        """Standardised over the whole round, if the settings say so."""
+        return batch[
+            "standardized_advantages" if "standardized_advantages" in batch else "advantages"
+        ]
+
+
+ADVANTAGE_SETTINGS = {
+    "standardize_advantages": Setting(
+        True, "Shift and scale each round's advantages to mean 0 and deviation 1.", boolean
+    )
+}

@@ -1,0 +1,240 @@
+"""What a `Policy` and a `MultiAgentPolicy` share: `fit`, `evaluate`, and safe saving."""
+
+import dataclasses
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasrl_cb.data.offline import is_recorded_data
+from kerasrl_cb.policy.replicas import Replicated
+from kerasrl_cb.policy.runtime import Runtime
+from kerasrl_cb.training.algorithm import Algorithm
+from kerasrl_cb.training.settings import RunSettings
+from kerasrl_cb.utils import arguments
+from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version
+from kerasrl_cb.utils.files import PathLike, replacing
+from kerasrl_cb.utils.random import RandomStreams
+
+_STATE_KEY = "kerasrl_cb_state"
+
+
+class Trainable(Replicated, keras.Model):
+    maps_agents = False
+
+    def __init__(self, seed: int | None, **keras_arguments: Any) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise RuntimeError(
+                "kerasrl_cb needs Keras's TensorFlow backend. Set KERAS_BACKEND=tensorflow."
+            )
+        super().__init__(**keras_arguments)
+        self._runtime = Runtime(seed)
+        self.stop_training = False
+
+    @property
+    def timestep(self) -> int:
+        """Env steps over the policy's lifetime."""
+        return self._runtime.counters["timestep"]
+
+    global_timestep = timestep
+
+    @property
+    def counters(self) -> dict[str, Any]:
+        return self._runtime.counters
+
+    @property
+    def streams(self) -> RandomStreams:
+        return self._runtime.streams
+
+    def fit(
+        self,
+        env: Any,
+        actions: Any = None,
+        *,
+        epochs: int = 1,
+        steps_per_epoch: int | None = None,
+        callbacks: Any = None,
+        num_envs: int | None = None,
+        env_config: Mapping[str, Any] | None = None,
+        validation_episodes: int = 0,
+        validation_env: Any = None,
+        validation_data: Any = None,
+        validation_freq: int | Sequence[int] = 1,
+        initial_epoch: int = 0,
+        num_workers: int = 0,
+        worker_timeout_s: float = RunSettings.worker_timeout_s,
+        restart_failed_envs: bool = False,
+        no_done_at_end: bool = False,
+        verbose: int | str = "auto",
+        **unknown: Any,
+    ) -> keras.callbacks.History:
+        """Trains in an env or on recorded data. Calling it again goes on where it stopped.
+
+        ```python
+        history = rl.PPO(seed=0).fit("CartPole-v1", epochs=10, validation_episodes=10)
+        ```
+
+        Args:
+            env: a Gymnasium id, `Env` or `VectorEnv`; a PettingZoo or RLlib-style env; or a class
+                or function that makes one. Or recorded data: a dataset, a dict of columns, a pair
+                `(observations, actions)`, a recorder's folder as a `Path`, or a Minari dataset.
+            actions: for cloning, with the observations as `env`.
+            epochs: the number of the last epoch, as in Keras.
+            steps_per_epoch: env steps, rounded up to whole rounds; 10,000 by default. On recorded
+                data it counts rows, and the default is one pass.
+            callbacks: Keras and RLlib-style callbacks, in any mix.
+            num_envs: copies of the env per worker; by default the algorithm's choice.
+            env_config: keywords for the id or function, or the contents of its `EnvContext`.
+            validation_episodes: greedy episodes to play after an epoch, in separate envs.
+            validation_env: where to play them; by default, copies of `env`.
+            validation_data: recorded data to evaluate on after an epoch.
+            validation_freq: validate every so many epochs, or after those in a list.
+            initial_epoch: the number of epochs already done.
+            num_workers: Ray actors that sample; 0 stays in this process.
+            worker_timeout_s: how long a worker may take over a task before it is replaced.
+            restart_failed_envs: make an env again when it raises, and go on.
+            no_done_at_end: count agents left unmarked at an episode's end as truncated.
+            verbose: 0 for silence, 1 for a progress bar, 2 for a line per epoch.
+        """
+        given = locals()
+        settings = {field.name: given[field.name] for field in dataclasses.fields(RunSettings)}
+        if env is None:
+            raise TypeError("`fit` needs an env or recorded data. Received: None")
+        source = _with_actions(env, actions)
+        arguments.count("epochs", epochs)
+        # `Algorithm` refuses an unknown keyword, and suggests the nearest.
+        with Algorithm(self, source, callbacks=callbacks, **settings, **unknown) as algorithm:
+            algorithm.begin()
+            while algorithm.epoch < epochs and not self.stop_training:
+                algorithm.train()
+        return algorithm.history
+
+    def evaluate(
+        self,
+        env: Any,
+        actions: Any = None,
+        *,
+        num_episodes: int = 10,
+        explore: bool = False,
+        callbacks: Any = None,
+        return_dict: bool = True,
+        **settings: Any,
+    ) -> dict[str, Any]:
+        """Plays whole episodes, divided evenly among the envs, or scores recorded data.
+
+        Nothing that training depends on changes. `settings` are `fit`'s: `num_envs`,
+        `env_config`, `num_workers` and so on.
+
+        Returns:
+            Flat floats. From an env: `episode_return_mean`, `_min` and `_max`, `episode_len_mean`
+            and custom metrics. From data: `loss` and, if it has `action_logp`, the estimates
+            `importance_sampling` and `weighted_importance_sampling`.
+        """
+        source = _with_actions(env, actions)
+        if is_recorded_data(source):
+            settings["validation_data"] = source
+        else:
+            count = arguments.positive_count("num_episodes", num_episodes)
+            settings |= {"validation_env": source, "validation_episodes": count}
+        with Algorithm(self, None, callbacks=callbacks, **settings) as algorithm:
+            return algorithm.evaluation_logs(explore)
+
+    def policies_with_lr_schedule(self) -> list[str]:
+        return [
+            k for k, policy in self.trained_policies().items() if policy.config.get("lr_schedule")
+        ]
+
+    def finish_run(self) -> None:
+        # As in Keras, an optimizer with `use_ema` leaves the averaged weights in the model.
+        for policy in self.trained_policies().values():
+            if policy.built and int(policy.optimizer.iterations):
+                policy.optimizer.finalize_variable_values(policy.trainable_variables)
+
+    def save(self, filepath: PathLike, overwrite: bool = True, **options: Any) -> None:
+        """Writes a `.keras` file. If that fails or is killed, an earlier file stays as it was."""
+        if Path(filepath).suffix != ".keras":
+            raise ValueError(
+                f"`save` writes a `.keras` file, but got {str(filepath)!r}. For a SavedModel use "
+                "`export`, and for weights alone `save_weights`."
+            )
+        self._write(super().save, filepath, overwrite, options)
+
+    def save_weights(self, filepath: PathLike, overwrite: bool = True, **options: Any) -> None:
+        """Writes a `.weights.h5` file, with the optimizer's state and the counters."""
+        self._write(super().save_weights, filepath, overwrite, options)
+
+    @staticmethod
+    def _write(write: Any, filepath: PathLike, overwrite: bool, options: dict[str, Any]) -> None:
+        # Keras uploads a remote file in one piece; shards and folders are not one file.
+        if (
+            "://" in str(filepath)
+            or options.get("max_shard_size")
+            or options.get("zipped") is False
+        ):
+            write(filepath, overwrite=overwrite, **options)
+            return
+        if not overwrite and Path(filepath).exists():
+            raise FileExistsError(f"{filepath} exists. Pass overwrite=True to replace it.")
+        with replacing(filepath) as draft:
+            write(str(draft), **options)
+
+    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False, **options: Any) -> None:
+        """Loads weights, optimizer state and counters. If that fails, nothing changes."""
+        self.require_built()
+        before = self.get_state()
+        try:
+            super().load_weights(str(filepath), skip_mismatch=skip_mismatch, **options)
+        except BaseException as error:
+            self.set_state(before)
+            if not isinstance(error, ValueError | zipfile.BadZipFile):
+                raise
+            raise ValueError(
+                f"{filepath} is truncated, or does not match this policy's settings and encoder. "
+                f"The policy is as it was. The cause: {error}"
+            ) from error
+        self._after_weights_set()
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        self._after_weights_set()
+
+    def _after_weights_set(self) -> None:
+        for policy in self.policy_map.values():
+            policy.drop_stale_copies()
+
+    def require_built(self) -> None:
+        if not self.built:
+            raise ValueError(
+                f"This {type(self).__name__} is not built yet. Call `fit` first, or make it with "
+                "`observation_space=` and `action_space=`."
+            )
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        state = {"format_version": FORMAT_VERSION, **self._runtime.get_state()}
+        store[_STATE_KEY] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        names = list(store.keys())
+        if _STATE_KEY not in names:
+            raise ValueError("These weights were not saved by a kerasrl_cb policy of this kind.")
+        state = json.loads(np.asarray(store[_STATE_KEY]).tobytes())
+        check_format_version(state["format_version"], "The file")
+        super().load_own_variables({name: store[name] for name in names if name != _STATE_KEY})
+        self._runtime.set_state(state)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes up what `get_state` gave. If it does not fit, nothing changes."""
+        self.stage_state(state)()
+
+
+def _with_actions(env: Any, actions: Any) -> Any:
+    if actions is None:
+        return env
+    if isinstance(env, str) or callable(env) or hasattr(env, "step"):
+        raise TypeError("After an env, all arguments are keywords, such as `epochs=10`.")
+    return env, actions

@@ -1,0 +1,84 @@
+"""The two critics that SAC and TD3 share (Fujimoto et al., 2018)."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kerasrl_cb.networks.inputs import Inputs, join_features
+from kerasrl_cb.networks.network import Network
+from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
+from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.utils.trees import tree_leaves
+
+
+def require_bounded_boxes(algorithm: str, actions: Layout, others: str) -> None:
+    for leaf in actions.leaves:
+        if not leaf.is_box or leaf.dtype.kind != "f":
+            raise ValueError(f"{algorithm} cannot serve the action space {actions.space}. {others}")
+        if not leaf.bounded.all():
+            raise ValueError(
+                f"{algorithm} needs finite bounds, but {leaf.name} is {leaf.space}, with an "
+                "infinite bound. Bound the space, or use PPO."
+            )
+
+
+def lowest(critics: list[Network], inputs: Inputs, actions: tf.Tensor | None) -> tf.Tensor:
+    """The smaller of two estimates offsets the overestimate that maximising them brings."""
+    first, second = (critic(inputs, actions) for critic in critics)
+    return tf.minimum(first, second)
+
+
+def climbing(values_of: Any, actions: tf.Tensor) -> tf.Tensor:
+    """`values_of(actions)`, with gradients for the actions but none for the critic's weights."""
+    fixed = tf.stop_gradient(actions)
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(fixed)
+        values = values_of(fixed)[:, 0]
+    slopes = tf.stop_gradient(tape.gradient(values, fixed))
+    return tf.stop_gradient(values) + tf.reduce_sum(slopes * (actions - fixed), axis=1)
+
+
+class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
+    """One optimizer covers actor and critics, so Keras's callbacks and checkpoints do too."""
+
+    off_policy = True
+    loss_ignores_padding = True
+    steps_per_update = 1
+    settings = {
+        "hidden_units": (256, 256),
+        "activation": "relu",
+        "rollout_fragment_length": 1,
+        "train_batch_size": 256,
+        "replay_capacity": 1_000_000,
+        "target_network_update_freq": 1,
+        "tau": 0.005,
+    }
+
+    def build_critics(self, outputs: int, takes_actions: bool) -> None:
+        def pair(name: str) -> list[Network]:
+            return [
+                self.make_network(
+                    outputs, name=f"{name}_{n}", gain=None, takes_actions=takes_actions
+                )
+                for n in (1, 2)
+            ]
+
+        self.critics, self.target_critics = pair("critic"), pair("target_critic")
+
+    def target_pairs(self) -> list[tuple[Network, Network]]:
+        return list(zip(self.critics, self.target_critics, strict=True))
+
+    def recorded_q(self, batch: Inputs) -> list[tf.Tensor]:
+        """Each critic's value of the continuous actions that were taken."""
+        actions = join_features(tree_leaves(batch["actions"]))
+        return [critic(batch, actions)[:, 0] for critic in self.critics]
+
+    def critic_stats(
+        self, batch: Inputs, q: list[tf.Tensor], next_values: tf.Tensor
+    ) -> dict[str, Any]:
+        targets = self.td_targets(batch, next_values)
+        first, second = (values - targets for values in q)
+        squares = 0.5 * (first * first + second * second)
+        stats = batch.means(critic_loss=batch.get("weights", 1.0) * squares, mean_q=q[0])
+        return stats | {"td_error": 0.5 * (tf.abs(first) + tf.abs(second))}

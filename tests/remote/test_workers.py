@@ -1,0 +1,261 @@
+"""Real Ray, on loopback. Every start goes through `isolated_environment` or `local_ray`."""
+
+import ipaddress
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+
+import kerasrl_cb as rl
+from kerasrl_cb.remote import cluster as ray_cluster
+from kerasrl_cb.remote.local_ray import isolated_environment
+from tests.envs_with_known_answers import Counter, Lifetimes
+from tests.support import SPACES, TrainBatches, fit, same_weights, small_ppo, without_xla
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+class Mortal(Counter):
+    """Kills or hangs its process in mid-fragment, once for each file that asks for it."""
+
+    def __init__(self, config):
+        super().__init__(5)
+        self.orders = Path(config["orders"], str(config.worker_index))
+
+    def step(self, action):
+        if self.t == 3:
+            obey(self.orders)
+        return super().step(action)
+
+
+def obey(path):
+    if path.exists():
+        order = path.read_text()
+        if order != "always die":
+            path.unlink()
+        time.sleep(600) if order == "hang" else os.kill(os.getpid(), signal.SIGKILL)
+
+
+def descendants():
+    return {
+        p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE
+    }
+
+
+def test_our_own_ray_is_private_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    from ray._private import ray_constants
+
+    # As if the program had imported Ray with its defaults.
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    # Ray sets this, and an earlier test's own Ray may have left it behind.
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    before, environment, during = descendants(), dict(os.environ), set()
+
+    def inspect(algorithm):
+        during.update(descendants() - before)
+        sockets = [c for p in (*during, psutil.Process()) for c in p.net_connections()]
+        assert sum(c.status == psutil.CONN_LISTEN for c in sockets) >= 3
+        for address in (end.ip for c in sockets for end in (c.laddr, c.raddr) if end):
+            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+        facts = algorithm.workers.foreach_worker(
+            lambda w: (os.environ["HOME"], os.environ.get("TF_NUM_INTRAOP_THREADS"))
+        )
+        assert facts[1] == (str(tmp_path), "1")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(small_ppo(), Counter, {"on_train_result": inspect}, num_workers=1)
+    assert during and not [
+        p for p in during if p.is_running() and p.status() != psutil.STATUS_ZOMBIE
+    ]
+    assert not list(tmp_path.glob("*ray*"))
+    assert dict(os.environ) == environment
+
+
+def test_too_many_local_workers_are_refused():
+    with pytest.raises(ValueError, match="num_workers=100000 needs"):
+        fit(small_ppo(), Counter, num_workers=100_000)
+
+
+def test_what_cannot_be_sent_is_named():
+    class Locked(rl.DefaultCallbacks):
+        def __init__(self):
+            self.lock = threading.Lock()
+
+        def on_episode_end(self):
+            pass
+
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="callback Locked cannot be sent"):
+        fit(small_ppo(), Counter, Locked, num_workers=1)
+    with pytest.raises(TypeError, match="The env.*cannot be sent"):
+        fit(small_ppo(), lambda: lock and Counter(), num_workers=1)
+
+
+class TestOnOneRay:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def shared_ray(cls):
+        cluster = ray_cluster.Cluster(2)
+        yield
+        cluster.leave()
+
+    def test_metrics_merge_exactly_and_failed_workers_are_replaced(self, tmp_path):
+        def on_end(episode, worker, metrics_logger):
+            episode.custom_metrics["worker"] = worker.worker_index
+            episode.hist_data["pid"], episode.media["pid"] = [os.getpid()], os.getpid()
+            metrics_logger.log_value("ends", 1, reduce="sum")
+
+        recreated, seen, policy = [], TrainBatches(), small_ppo()
+        hooks = {
+            "on_episode_end": on_end,
+            "on_workers_recreated": lambda worker_ids, is_evaluation: recreated.append(
+                (worker_ids, is_evaluation)
+            ),
+            "on_env_runners_recreated": lambda env_runner_indices: recreated.append(
+                env_runner_indices
+            ),
+        }
+        callbacks = [hooks, seen.callback, keras.callbacks.CSVLogger(tmp_path / "log.csv")]
+        options = {"num_workers": 2, "num_envs": 1, "steps_per_epoch": 20, "worker_timeout_s": 4}
+        with rl.Algorithm(
+            policy, Mortal, env_config={"orders": tmp_path}, callbacks=callbacks, **options
+        ) as run:
+            result = run.train()
+            assert (result["custom_metrics"]["worker_mean"], result["env_runners"]["ends"]) == (
+                1.5,
+                4,
+            )
+            assert result["hist_stats"]["pid"] == result["episode_media"]["pid"]
+            assert len({*result["episode_media"]["pid"], os.getpid()}) == 3
+            assert run.workers.foreach_env(lambda env: env.total_steps) == [[], [10], [10]]
+
+            (tmp_path / "1").write_text("die")
+            (tmp_path / "2").write_text("hang")
+            result = run.train()
+            assert recreated == [([1, 2], False), [1, 2]]
+            assert (result["timesteps_total"], result["num_healthy_workers"]) == (40, 2)
+            np.testing.assert_array_equal(seen.joined()["new_obs"], seen.joined()["obs"] + 1)
+            facts = run.workers.foreach_worker(
+                lambda w: (w.get_policy().get_weights(), w.env_context.recreated_worker)
+            )
+            assert all(same_weights(weights, policy) and is_new for weights, is_new in facts[1:])
+            assert run.evaluate(5)["episodes_this_iter"] == 5
+
+    def test_a_seed_reproduces_with_several_agents_memory_replay_and_a_new_policy(self):
+        def run():
+            dqn = without_xla(rl.DQN(hidden_units=[4], learning_starts=0))
+            model = rl.MultiAgentPolicy({"a": small_ppo(use_lstm=True, lstm_cell_size=4), "b": dqn})
+
+            def grow(algorithm):
+                if algorithm.iteration == 1:
+                    algorithm.add_policy(
+                        "c", rl.RandomPolicy, policy_mapping_fn={"a": "a", "b": "c"}
+                    )
+
+            logs = fit(
+                model,
+                Lifetimes,
+                {"on_train_result": grow},
+                num_workers=1,
+                epochs=2,
+                validation_episodes=1,
+            ).history
+            assert logs["val_c/episode_return_mean"][1] == 4
+            assert int(dqn.optimizer.iterations) == 64 // 4
+            return model
+
+        assert same_weights(run(), run())
+
+    def test_the_other_algorithms_learn_from_a_worker_whose_env_fails_once(self):
+        class Flaky(Lifetimes):
+            action_space, has_failed = spaces.Box(-1, 1, (1,)), False
+
+            def step(self, actions):
+                if self.episode == 2 and not Flaky.has_failed:
+                    Flaky.has_failed = True
+                    raise OSError("The simulator went away.")
+                return super().step(actions)
+
+        small = {"hidden_units": [4], "rollout_fragment_length": 16}
+        replay = small | {"learning_starts": 0, "train_batch_size": 4}
+        policies = {"PG": rl.PG(**small), "A2C": rl.A2C(**small)}
+        policies |= {"SAC": rl.SAC(**replay), "TD3": rl.TD3(**replay)}
+        model = without_xla(rl.MultiAgentPolicy(policies, seed=0))
+        options = {"num_workers": 1, "num_envs": 1, "steps_per_epoch": 1}
+        agents = dict.fromkeys(policies, (0, 4, 1))
+        with rl.Algorithm(model, lambda: Flaky(agents), restart_failed_envs=True, **options) as run:
+            assert run.train()["num_faulty_episodes"] == 1
+            run.workers.sync_weights()
+            _, remote = run.workers.foreach_worker(lambda worker: worker.model.get_weights())
+        assert all(int(policy.optimizer.iterations) for policy in policies.values())
+        assert same_weights(model, remote)
+
+    def test_repeated_failure_ends_the_run_with_the_first_cause(self, tmp_path, monkeypatch):
+        monkeypatch.setattr("kerasrl_cb.remote.workers.MAX_FAILURES_IN_A_ROW", 2)
+        (tmp_path / "1").write_text("always die")
+        with pytest.raises(RuntimeError, match="Worker 1 failed 2 times.*first cause.*died"):
+            fit(small_ppo(), Mortal, env_config={"orders": tmp_path}, num_workers=1)
+
+    def test_an_envs_error_reaches_the_driver(self):
+        with pytest.raises(TypeError, match="Raised by the env Counter"):
+            fit(small_ppo(), lambda: Counter(None), num_workers=1)
+
+    def test_recorded_data_is_evaluated_through_a_failure(self, tmp_path):
+        class Fragile(rl.BC):
+            def score_batch(self, batch):
+                obey(tmp_path / "order")
+                return super().score_batch(batch)
+
+        policy, data, recreated = Fragile(**SPACES), (np.ones((5, 1)), np.ones(5, int)), []
+        expected = policy.evaluate(data)
+        (tmp_path / "order").write_text("die")
+        hook = {
+            "on_offline_eval_runners_recreated": lambda offline_eval_runner_indices: (
+                recreated.append(offline_eval_runner_indices)
+            )
+        }
+        assert policy.evaluate(data, num_workers=1, callbacks=hook) == pytest.approx(expected)
+        assert recreated == [[1]]
+
+
+def test_a_two_node_cluster_loses_a_node(monkeypatch):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    monkeypatch.setattr(ray_cluster, "_SECONDS_TO_FREE_A_CPU", 2.0)
+    with isolated_environment():
+        node = {"num_cpus": 1, "object_store_memory": 100_000_000}
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        try:
+            second = cluster.add_node(**node)
+            with monkeypatch.context() as patch:
+                patch.setenv("RAY_ADDRESS", cluster.address)
+                with pytest.raises(ValueError, match="needs 3 CPUs, but the Ray cluster has 2"):
+                    fit(small_ppo(), Counter, num_workers=3)
+                assert not ray.is_initialized()
+            ray.init(address=cluster.address)
+            with rl.Algorithm(
+                small_ppo(), Counter, num_workers=2, num_envs=1, steps_per_epoch=20
+            ) as run:
+                nodes = run.workers.foreach_worker(
+                    lambda _: ray.get_runtime_context().get_node_id()
+                )
+                assert len(set(nodes[1:])) == 2
+                cluster.remove_node(second)
+                with pytest.warns(UserWarning, match="no free CPU"):
+                    assert run.train()["num_healthy_workers"] == 1
+                cluster.add_node(**node)
+                assert [run.train()["num_healthy_workers"] for _ in range(2)][-1] == 2
+            assert ray.is_initialized()
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
