@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl_cb.spaces.scaled_box import ScaledBox
 from kerasrl_cb.utils.trees import Path, Tree, tree_leaves, tree_like, tree_map
 
 MASK_KEY = "action_mask"
@@ -66,6 +67,8 @@ class Leaf:
     @cached_property
     def center_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
         """The map from [-1, 1] to the bounds; the identity where a bound is missing."""
+        if isinstance(self.space, ScaledBox):
+            return self.space.center, self.space.radius
         low = np.where(self.bounded, self.low, -1.0).astype(float)
         high = np.where(self.bounded, self.high, 1.0).astype(float)
         return (high + low) / 2, (high - low) / 2

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl_cb.spaces.scaled_box import ScaledBox
+
 
 def _bound_to_json(bound: np.ndarray) -> Any:
     values = bound.ravel()
@@ -33,6 +35,9 @@ def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.MultiDiscrete):
         sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
         return {"type": "MultiDiscrete", "dtype": str(space.dtype), **sizes}
+    if isinstance(space, ScaledBox):
+        scale = {"center": space.center.tolist(), "radius": space.radius.tolist()}
+        return {"type": "ScaledBox", **scale}
     bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
     return {
         "type": "Box",
@@ -54,6 +59,8 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
             return spaces.MultiBinary(data["n"])
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], data["dtype"], start=data["start"])
+        case "ScaledBox":
+            return ScaledBox(data["center"], data["radius"])
         case "Box":
             shape, dtype = tuple(data["shape"]), data["dtype"]
             low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
