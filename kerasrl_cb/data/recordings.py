@@ -15,7 +15,7 @@ from kerasrl_cb.data.sample_batch import SampleBatch, is_numeric
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils import arguments
-from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version
+from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version, reading_arrays
 from kerasrl_cb.utils.files import PathLike, as_file_name, replacing
 from kerasrl_cb.utils.trees import Tree, tree_items, tree_leaves, tree_like, tree_map
 
@@ -86,14 +86,11 @@ class Recording:
 
     @staticmethod
     def _read(path: Path, *, with_rows: bool) -> tuple[dict[str, Any], dict[str, Tree]]:
-        try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                metadata = json.loads(arrays[_METADATA].item())
-                check_format_version(metadata["format_version"], str(path))
-                shape = _shape_from_json(metadata["columns"]) if with_rows else {}
-                return metadata, tree_like(shape, [arrays[name] for name in _array_names(shape)])
-        except (zipfile.BadZipFile, KeyError, EOFError) as error:
-            raise ValueError(f"{path} is truncated or damaged ({error}). Move it away.") from error
+        with reading_arrays(path) as read:
+            metadata = json.loads(read(_METADATA).item())
+            check_format_version(metadata["format_version"], str(path))
+            shape = _shape_from_json(metadata["columns"]) if with_rows else {}
+            return metadata, tree_like(shape, map(read, _array_names(shape)))
 
     def batches(self, generator: np.random.Generator | None = None) -> Iterator[SampleBatch]:
         """With the columns that all files have. A generator shuffles the order of the files."""

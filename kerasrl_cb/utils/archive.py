@@ -1,7 +1,9 @@
 """Nested state in one `.npz` file: arrays as arrays, the rest as JSON, and nothing pickled."""
 
+import contextlib
 import json
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,19 @@ from kerasrl_cb.utils.files import replacing
 FORMAT_VERSION = 2
 
 
-def check_format_version(version: Any, what: str) -> None:
+class UnknownFormatError(ValueError):
+    """The file is sound, but of a version that this package cannot read."""
+
+
+def check_format_version(version: object, what: str) -> None:
     if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
-        raise ValueError(
+        raise UnknownFormatError(
             f"{what} has format version {version}, but this kerasrl_cb reads up to version "
             f"{FORMAT_VERSION}. Upgrade kerasrl_cb to open it."
         )
 
 
-def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _encode(value: object, arrays: dict[str, np.ndarray]) -> object:
     if isinstance(value, np.ndarray) and value.dtype != object:
         name = f"array_{len(arrays)}"
         arrays[name] = value
@@ -41,40 +47,63 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     )
 
 
-def _decode(value: Any, arrays: Any) -> Any:
+def _decode(value: object, read: Callable[[str], np.ndarray]) -> object:
     match value:
         case {"array": name}:
-            return arrays[name]
+            return read(name)
         case {"scalar": [dtype, item]}:
             return np.array(item, dtype)[()]
         case {"dict": items}:
-            return {_decode(key, arrays): _decode(item, arrays) for key, item in items}
+            return {_decode(key, read): _decode(item, read) for key, item in items}
         case {"tuple": items}:
-            return tuple(_decode(items, arrays))
+            return tuple(_decode(item, read) for item in items)
         case list():
-            return [_decode(item, arrays) for item in value]
+            return [_decode(item, read) for item in value]
     return value
 
 
-def check_saveable(value: Any) -> None:
+def check_saveable(value: object) -> None:
     _encode(value, {})
 
 
-def write_archive(path: Path, state: Any) -> None:
+def write_archive(path: Path, state: object) -> None:
     arrays: dict[str, Any] = {}
     manifest = json.dumps({"format_version": FORMAT_VERSION, "state": _encode(state, arrays)})
     with replacing(path) as draft:
         np.savez(draft, manifest=np.frombuffer(manifest.encode(), np.uint8), **arrays)
 
 
+@contextlib.contextmanager
+def reading_arrays(path: Path) -> Iterator[Callable[[str], np.ndarray]]:
+    """Yields a function that reads an array of an `.npz` file by name.
+
+    Any failure in the block is reported as damage to the file: depending on where it is damaged,
+    the zip, zlib and NumPy readers raise a dozen kinds of error.
+    """
+
+    def read(name: str) -> np.ndarray:
+        with archive.open(f"{name}.npy") as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+            # The checksum is tested at the member's end, which a damaged shape may not reach.
+            if member.read(1):
+                raise ValueError(f"`{name}` is longer than its header says")
+        return array
+
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield read
+        except (UnknownFormatError, MemoryError):
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"{path} is truncated, damaged, or not written by kerasrl_cb ({error!s:.200}). "
+                "Move it away to use the files beside it."
+            ) from error
+
+
 def read_archive(path: Path) -> Any:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            manifest = json.loads(arrays["manifest"].tobytes())
-            check_format_version(manifest["format_version"], str(path))
-            return _decode(manifest["state"], arrays)
-    except (zipfile.BadZipFile, KeyError, EOFError, json.JSONDecodeError) as error:
-        raise ValueError(
-            f"{path} is truncated, damaged, or not written by kerasrl_cb ({error}). Move it away "
-            "to use the files beside it."
-        ) from error
+    with reading_arrays(path) as read:
+        manifest = json.loads(read("manifest").tobytes())
+        check_format_version(manifest["format_version"], str(path))
+        return _decode(manifest["state"], read)
