@@ -1,15 +1,19 @@
 """One function of columns, run wherever that is fastest."""
 
 import logging
+import math
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 
 from kerasrl_cb.compute import runners
+from kerasrl_cb.compute.graphs import convolved_products
+from kerasrl_cb.compute.tracing import variables_read_by
 from kerasrl_cb.data.minibatches import pad_rows, power_of_two_above
-from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map, tree_rows
 
 _logger = logging.getLogger(__name__)
 Columns = dict[str, Tree]
@@ -18,10 +22,23 @@ Columns = dict[str, Tree]
 _LITERT_MAX_WEIGHTS = 1_000_000
 _LITERT_MAX_PRODUCTS = 50_000_000
 _LITERT_MAX_CONVOLVED_PRODUCTS = 5_000_000
+# A check costs as much as some tens of calls. The number is prime, so that checks do not keep
+# falling on the same step of an episode.
+_CALLS_PER_CHECK = 1021
+_KEPT_CALLS = _KEPT_ROWS = 8
+
+
+def _is_due(call: int) -> bool:
+    """Calls 1, 2, 4 and so on, and then at a fixed interval."""
+    return not (call & (call - 1) if call < _CALLS_PER_CHECK else call % _CALLS_PER_CHECK)
 
 
 class Compiled:
-    """One function of columns, with its runners."""
+    """One function of columns, with its runners. Several threads may call it.
+
+    LiteRT is checked against TensorFlow now and then, and dropped if they differ. Runners are
+    chosen and checked by rules and never by timing, so that a seed reproduces.
+    """
 
     def __init__(
         self,
@@ -38,56 +55,86 @@ class Compiled:
         self._flat_names = (
             None if any(type(c) is not np.ndarray for c in example.values()) else sorted(example)
         )
+        self._lock = threading.Lock()
+        self._num_live_calls = 0
+        self._kept: deque[Columns] = deque(maxlen=_KEPT_CALLS)
         self.lite_runners: dict[int, runners.LiteRunner | None] = {}
-        self.live: Any
+        self._may_use_litert = runners.HAS_LITERT and not eager
+        self._live: runners.EagerRunner | runners.GraphRunner
         if eager:
-            self.live, self._variables = runners.EagerRunner(function, self._example), None
+            self._live = runners.EagerRunner(function, self._example)
             return
-        self.live = runners.GraphRunner(function, self._example)
-        read = {id(variable) for variable in self.live.concrete.variables}
-        self._variables = [variable for variable in variables if id(variable.value) in read]
+        self._live = runners.GraphRunner(function, self._example)
+        self._traced = self._live.concrete
+        self._variables = variables_read_by(self._traced, variables)
 
-    def _leaves(self, columns: Columns) -> list[np.ndarray]:
-        names = self._flat_names
-        leaves = [columns[name] for name in names] if names else tree_leaves(columns)
-        return list(map(np.ascontiguousarray, leaves, self._dtypes))
-
-    def _lite_runner(self, rows: int) -> runners.LiteRunner | None:
-        """Chosen by a rule and never by timing, so that a seed reproduces."""
-        if self._variables is None or not runners.HAS_LITERT:
-            return None
-        if runners.convolved_products(self.live.concrete) * rows > _LITERT_MAX_CONVOLVED_PRODUCTS:
-            return None
-        weights = sum(int(np.prod(variable.shape)) for variable in self._variables)
-        if weights > _LITERT_MAX_WEIGHTS or weights * rows > _LITERT_MAX_PRODUCTS:
-            return None
-        example = tree_map(lambda leaf: pad_rows(leaf, rows), self._example)
-        try:
-            return runners.LiteRunner(self._function, example, self._variables)
-        except Exception as error:
-            _logger.info("Acting in TensorFlow, since LiteRT cannot run this model: %s", error)
-            self._variables = None
-            return None
+    def seen_inputs(self) -> list[Columns]:
+        """A few rows from each of a few calls, on which an export can be checked."""
+        return list(self._kept.copy())
 
     def mark_stale(self) -> None:
         """The weights may have changed, so any copy of them is renewed before its next use."""
-        for runner in self.lite_runners.values():
+        for runner in tuple(self.lite_runners.values()):
             if runner is not None:
                 runner.is_stale = True
 
     def run_live(self, columns: Columns) -> Tree:
-        return self.live(self._leaves(columns))
+        return self._run_live(self._leaves(columns))
 
     def run_in_round(self, columns: Columns, steady: bool) -> Tree:
         """Unless the number of rows is `steady`, it is padded to one of a few sizes."""
         leaves = self._leaves(columns)
         count = len(leaves[0])
         rows = count if steady else power_of_two_above(count)
-        if rows not in self.lite_runners:
-            self.lite_runners[rows] = self._lite_runner(rows)
-        runner = self.lite_runners[rows]
-        if runner is None:
-            return self.live(leaves)
-        if rows == count:
-            return runner(leaves)
-        return tree_rows(runner([pad_rows(leaf, rows) for leaf in leaves]), slice(count))
+        with self._lock:
+            if rows not in self.lite_runners:
+                self.lite_runners[rows] = self._lite_runner(rows)
+            if (runner := self.lite_runners[rows]) is not None:
+                padded = leaves if rows == count else [pad_rows(leaf, rows) for leaf in leaves]
+                outputs = runner(padded)
+                if not _is_due(runner.num_calls) or self._passes_check(runner, padded, outputs):
+                    return outputs if rows == count else tree_rows(outputs, slice(count))
+        return self._run_live(leaves)
+
+    def _leaves(self, columns: Columns) -> list[np.ndarray]:
+        names = self._flat_names
+        leaves = [columns[name] for name in names] if names else tree_leaves(columns)
+        return list(map(np.ascontiguousarray, leaves, self._dtypes))
+
+    def _run_live(self, leaves: list[np.ndarray]) -> Tree:
+        self._num_live_calls += 1
+        if _is_due(self._num_live_calls):
+            self._keep(leaves)
+        return self._live(leaves)
+
+    def _passes_check(
+        self, runner: runners.LiteRunner, leaves: list[np.ndarray], outputs: Tree
+    ) -> bool:
+        self._keep(leaves)
+        if (difference := runner.difference(leaves, outputs)) is not None:
+            self._drop_litert(difference)
+        return difference is None
+
+    def _keep(self, leaves: list[np.ndarray]) -> None:
+        if len(leaves[0]):
+            self._kept.append(tree_like(self._example, [x[:_KEPT_ROWS].copy() for x in leaves]))
+
+    def _lite_runner(self, rows: int) -> runners.LiteRunner | None:
+        if not self._may_use_litert:
+            return None
+        if convolved_products(self._traced) * rows > _LITERT_MAX_CONVOLVED_PRODUCTS:
+            return None
+        weights = sum(math.prod(variable.shape) for variable in self._variables)
+        if weights > _LITERT_MAX_WEIGHTS or weights * rows > _LITERT_MAX_PRODUCTS:
+            return None
+        example = tree_map(lambda leaf: pad_rows(leaf, rows), self._example)
+        try:
+            return runners.LiteRunner(self._function, example, self._variables)
+        except Exception as error:
+            self._drop_litert(str(error))
+            return None
+
+    def _drop_litert(self, reason: str) -> None:
+        _logger.info("Acting in TensorFlow, since LiteRT cannot run this model: %s", reason)
+        self._may_use_litert = False
+        self.lite_runners = dict.fromkeys(self.lite_runners)

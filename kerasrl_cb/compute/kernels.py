@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,7 @@ from kerasrl_cb.compute.private_tensorflow import (
     optimization_barrier,
     replacing_gradient,
 )
+from kerasrl_cb.compute.tracing import trace
 
 # "xla": the whole update is compiled. "graph": it is not, but parts of it may be.
 Target = Literal["xla", "graph", None]
@@ -46,8 +47,7 @@ def in_one_pass(function: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor) -
     """`function(values)`, without a trip through memory for each of its operations."""
     if _target.get() == "graph" and values.shape.is_fully_defined():
         # Called directly, it would set off TensorFlow's warning about frequent tracing.
-        compiled = tf.function(function, autograph=False, jit_compile=True)
-        return compiled.get_concrete_function(values)(values)
+        return trace(function, [tf.TensorSpec.from_tensor(values)], jit=True)(values)
     return function(values)
 
 
@@ -75,7 +75,7 @@ def _copy(values: tf.Tensor) -> tf.Tensor:
     return tf.reshape(optimization_barrier(tf.reshape(values, [-1])), values.shape)
 
 
-def _plain_product(op: Any, upstream: tf.Tensor) -> _Gradients:
+def _plain_product(op: tf.Operation, upstream: tf.Tensor) -> _Gradients:
     """rowsᵀ upstream. Given the transposition too, XLA picks a kernel that waits on threads."""
     rows = op.inputs[0]
     is_transposed = op.get_attr("transpose_a") or op.get_attr("transpose_b")
@@ -89,7 +89,7 @@ def _plain_product(op: Any, upstream: tf.Tensor) -> _Gradients:
     return None, tf.transpose(_copy(_copy(tf.transpose(upstream)) @ rows))
 
 
-def _is_plain_convolution(op: Any, upstream: tf.Tensor) -> bool:
+def _is_plain_convolution(op: tf.Operation, upstream: tf.Tensor) -> bool:
     images, filters = op.inputs
     return (
         _is_static_float32(images, upstream)
@@ -100,7 +100,7 @@ def _is_plain_convolution(op: Any, upstream: tf.Tensor) -> bool:
     )
 
 
-def _forward_convolutions(op: Any, upstream: tf.Tensor) -> _Gradients:
+def _forward_convolutions(op: tf.Operation, upstream: tf.Tensor) -> _Gradients:
     """Inside a loop, XLA has a fast kernel only for the layout of a forward convolution."""
     if not _is_plain_convolution(op, upstream) or op.get_attr("strides") != [1, 1, 1, 1]:
         return _USUAL
@@ -122,7 +122,7 @@ def _forward_convolutions(op: Any, upstream: tf.Tensor) -> _Gradients:
     )
 
 
-def _onednn_filter(op: Any, upstream: tf.Tensor) -> _Gradients:
+def _onednn_filter(op: tf.Operation, upstream: tf.Tensor) -> _Gradients:
     """TensorFlow's own kernel is up to three times slower than oneDNN's, which it ships."""
     images, filters = op.inputs
     if not _is_plain_convolution(op, upstream):

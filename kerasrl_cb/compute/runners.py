@@ -1,46 +1,20 @@
 """Ways to run one function of tensors on NumPy arrays: as a graph, eagerly, or in LiteRT."""
 
 import importlib.util
-import math
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.compute.agreement import Reference
+from kerasrl_cb.compute.converters import litert_interpreter, litert_model
 from kerasrl_cb.compute.private_tensorflow import FlatCall, VariableReader
-from kerasrl_cb.utils.files import quiet_stderr
+from kerasrl_cb.compute.tracing import trace
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 Function = Callable[[Tree], Tree]
-
-
-def operation_types(function: Any) -> Counter[str]:
-    """The operators of a concrete function, those in its loops and branches included."""
-    graph = function.graph.as_graph_def()
-    inner = (node for definition in graph.library.function for node in definition.node_def)
-    return Counter(node.op for node in (*graph.node, *inner))
-
-
-def convolved_products(function: Any, min_filters: int = 1) -> float:
-    """The multiplications in a concrete function's convolutions, per row if it takes any number.
-
-    Each counts as having at least `min_filters`. The result is infinite unless all are forward
-    2-D convolutions outside loops and branches.
-    """
-    plain = [op for op in function.graph.get_operations() if op.type == "Conv2D"]
-    counts = operation_types(function)
-    if len(plain) != sum(n for op, n in counts.items() if "Conv" in op and "Convert" not in op):
-        return math.inf
-    products = 0.0
-    for op in plain:
-        output, filters = op.outputs[0].shape, op.inputs[1].shape
-        per_filter = (output[1:3] + filters[:3]).num_elements() or math.inf
-        products += (output[0] or 1) * per_filter * max(filters[3] or math.inf, min_filters)
-    return products
 
 
 class EagerRunner:
@@ -62,34 +36,18 @@ class GraphRunner:
             return tree_leaves(outputs)
 
         specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in tree_leaves(example)]
-        self.concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
+        self.concrete = trace(flat, specs)
         self._call = FlatCall(self.concrete)
 
     def __call__(self, leaves: Sequence[np.ndarray]) -> Tree:
         return tree_like(self._template, self._call(leaves))
 
 
-def to_litert(function: Any) -> bytes:
-    """Converts a concrete function, with built-in operators only."""
-    with quiet_stderr():
-        # An empty module stands in for the owner of variables; the function has none.
-        converter = tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module())
-        return converter.convert()
-
-
-def litert_interpreter(model: bytes) -> Any:
-    from ai_edge_litert.interpreter import Interpreter
-
-    with quiet_stderr():
-        interpreter = Interpreter(model_content=model, num_threads=1)
-        interpreter.allocate_tensors()
-    return interpreter
-
-
 class LiteRunner:
-    """A fixed number of rows, on a copy of the weights that `load_weights` renews.
+    """A fixed number of rows, on a copy of the weights that is renewed after `is_stale` is set.
 
-    A call costs a few microseconds, where TensorFlow's dispatch alone costs a hundred.
+    A call costs a few microseconds, where TensorFlow's dispatch alone costs a hundred. Only one
+    thread may use it at a time.
     """
 
     def __init__(
@@ -113,10 +71,11 @@ class LiteRunner:
             tf.TensorSpec(x.shape, x.dtype, f"in{index}")
             for index, x in enumerate([*inputs, *variables])
         ]
-        concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
+        concrete = trace(flat, specs)
         if concrete.variables:
             raise ValueError("A variable outside Keras's tracking would be frozen.")
-        self._interpreter = litert_interpreter(to_litert(concrete))
+        self._interpreter = litert_interpreter(litert_model(concrete, specs))
+        self._reference = Reference(concrete)
 
         # The converter reorders inputs and outputs, so both are matched by name.
         signature = self._interpreter.get_signature_runner()
@@ -126,18 +85,23 @@ class LiteRunner:
         self._weights = indices[len(inputs) :]
         self._read_weights = VariableReader([variable.value for variable in variables])
         self._outputs = [taken[f"out{index}"]["index"] for index in range(len(taken))]
-        is_flat = not any(self._template.values())
+        is_flat = isinstance(self._template, dict) and not any(
+            isinstance(part, dict | tuple) for part in self._template.values()
+        )
         self._names = sorted(self._template) if is_flat else None
         self.is_stale = True
+        self.num_calls = 0
 
-    def load_weights(self) -> None:
+    def _load_weights(self) -> None:
+        # Cleared first, so that a change which another thread marks meanwhile is not missed.
+        self.is_stale = False
         for index, value in zip(self._weights, self._read_weights(), strict=True):
             self._interpreter.set_tensor(index, value)
-        self.is_stale = False
 
     def __call__(self, leaves: Sequence[np.ndarray]) -> Tree:
         if self.is_stale:
-            self.load_weights()
+            self._load_weights()
+        self.num_calls += 1
         interpreter = self._interpreter
         for index, leaf in zip(self._inputs, leaves, strict=True):
             interpreter.set_tensor(index, leaf)
@@ -146,3 +110,9 @@ class LiteRunner:
         if self._names:
             return dict(zip(self._names, outputs, strict=True))
         return tree_like(self._template, outputs)
+
+    def difference(self, leaves: Sequence[np.ndarray], outputs: Tree) -> str | None:
+        """How the latest call's outputs differ from TensorFlow's on the same copy of the weights."""
+        weights = [np.asarray(self._interpreter.get_tensor(index)) for index in self._weights]
+        named = {f"out{index}": leaf for index, leaf in enumerate(tree_leaves(outputs))}
+        return self._reference.difference(leaves, weights, named)

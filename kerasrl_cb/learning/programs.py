@@ -1,15 +1,17 @@
 """All of a round's updates as one compiled call."""
 
 import logging
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.types.experimental import ConcreteFunction
 
+from kerasrl_cb.compute.graphs import convolved_products, operation_types
 from kerasrl_cb.compute.kernels import Target, tuned_for
 from kerasrl_cb.compute.private_tensorflow import FlatCall, optimization_barrier
-from kerasrl_cb.compute.runners import convolved_products, operation_types
+from kerasrl_cb.compute.tracing import trace
 from kerasrl_cb.data.feed import BlockFeed
 from kerasrl_cb.data.minibatches import pad_rows
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_items, tree_leaves, tree_like
@@ -39,10 +41,6 @@ class Totals(NamedTuple):
 
 def _rows_and_mask(planned: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.maximum(planned, -1 - planned), tf.cast(planned >= 0, tf.float32)
-
-
-def _trace(function: Any, specs: list[tf.TensorSpec], jit: bool = False) -> Any:
-    return tf.function(function, autograph=False, jit_compile=jit).get_concrete_function(*specs)
 
 
 class EagerProgram:
@@ -94,7 +92,7 @@ class Program:
         capacity: int | None,
         max_updates: int,
         is_padded: bool,
-        jit: Any,
+        jit: bool | Literal["auto"],
         feeds: bool,
     ) -> None:
         self._capacity, self._max_updates, self._size = capacity, max_updates, size
@@ -117,7 +115,7 @@ class Program:
             # A plain graph takes blocks of any length, and gains nothing by leaving masks out.
             self._capacity, self.is_padded = None, True
 
-        self._observe = _trace(flat_observe, self._specs(self._capacity))
+        self._observe = trace(flat_observe, self._specs(self._capacity))
         self._used = [
             index
             for index in range(len(self._leaves))
@@ -128,7 +126,7 @@ class Program:
         specs = self._compile(jit)
         self._feed = BlockFeed([spec.dtype for spec in specs]) if feeds else None
 
-    def _choose_compiler(self, jit: Any) -> bool:
+    def _choose_compiler(self, jit: bool | Literal["auto"]) -> bool:
         """Traces the update for whatever will run it, and says whether XLA gets the whole loop."""
         on_cpu = not tf.config.list_logical_devices("GPU")
         # Most updates go to XLA, and are then traced only this once.
@@ -142,12 +140,12 @@ class Program:
             if on_cpu and not jit:
                 self._update = self._trace_update("graph" if convolves else None)
         elif jit and convolves:
-            self._update, jit = _trace(self._flat_update, self._specs(self._size), jit=True), False
+            self._update, jit = trace(self._flat_update, self._specs(self._size), jit=True), False
         return jit
 
-    def _trace_update(self, target: Target) -> Any:
+    def _trace_update(self, target: Target) -> ConcreteFunction:
         with tuned_for(target):
-            return _trace(self._flat_update, self._specs(self._size))
+            return trace(self._flat_update, self._specs(self._size))
 
     def _specs(self, rows: int | None) -> list[tf.TensorSpec]:
         """A mask, then every leaf."""
@@ -165,10 +163,12 @@ class Program:
             ]
         self.uses_xla = jit
         self._may_fall_back &= jit
-        self._call = FlatCall(_trace(self._loop if self._max_updates else self._once, specs, jit))
+        self._call = FlatCall(trace(self._loop if self._max_updates else self._once, specs, jit))
+        if jit:
+            self._call.share_compiled_code()
         return specs
 
-    def _with_unused(self, mask: tf.Tensor, used: Any) -> list[tf.Tensor]:
+    def _with_unused(self, mask: tf.Tensor, used: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         given = dict(zip(self._used, used, strict=True))
         rows = mask.shape[0] or tf.shape(mask)[0]
         # The zeros are never read, so the compiler removes them.
@@ -213,10 +213,13 @@ class Program:
         return [tf.concat([totals, *coefficients], 0), *tables]
 
     def run(self, columns: Columns, count: int, plan: np.ndarray | None) -> Totals:
-        block: Any = [tree_get(columns, path) for path in self._paths]
+        block: Sequence[np.ndarray | tf.Tensor] = [tree_get(columns, path) for path in self._paths]
         if plan is not None:
-            block = [pad_rows(leaf, self._capacity or count) for leaf in block]
-            block += [pad_rows(plan, self._max_updates), np.array([count, len(plan)], np.int32)]
+            block = [
+                *(pad_rows(leaf, self._capacity or count) for leaf in block),
+                pad_rows(plan, self._max_updates),
+                np.array([count, len(plan)], np.int32),
+            ]
         if self._feed:
             block = self._feed.carry(block)
         try:

@@ -10,15 +10,21 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.types.experimental import PolymorphicFunction
 
-from kerasrl_cb.compute import runners
+from kerasrl_cb.compute.converters import to_litert, to_onnx
+from kerasrl_cb.compute.portable import unrolled
+from kerasrl_cb.compute.private_keras import all_layers
+from kerasrl_cb.compute.tracing import TRACING_LOCK, FlatFunction, variables_read_by
+from kerasrl_cb.policy.export_check import first_difference, trial_observations
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils import arguments
-from kerasrl_cb.utils.files import PathLike, publish, quiet_stderr, replacing, scratch_beside
+from kerasrl_cb.utils.files import PathLike, publish_folder, replacing, scratch_beside
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 FORMATS = {"tf_saved_model": "", "litert": ".tflite", "onnx": ".onnx"}
-_ONNX_OPSET = 17
+_CONVERTERS = {"litert": to_litert, "onnx": to_onnx}
+Weights = list[tuple[keras.Variable, np.ndarray | tf.Tensor]]
 
 
 def _flat_names(layout: Layout, root: str, taken: set[str], *, with_root: bool) -> list[str]:
@@ -35,11 +41,14 @@ def _flat_names(layout: Layout, root: str, taken: set[str], *, with_root: bool) 
     return names
 
 
-def _with_parameters(function: Callable[..., Any], specs: dict[str, Any]) -> Any:
-    """A `tf.function` whose arguments have these names and specs."""
+def _frozen(
+    function: Callable[..., Tree], specs: dict[str, Tree], weights: Weights
+) -> PolymorphicFunction:
+    """A `tf.function` whose arguments have these names and specs, with `weights` as constants."""
 
-    def named(*values: Any) -> Any:
-        return function(dict(zip(specs, values, strict=True)))
+    def named(*values: Tree) -> Tree:
+        with keras.StatelessScope(weights):
+            return function(*values)
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     named.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in specs])  # type: ignore[attr-defined]
@@ -47,14 +56,17 @@ def _with_parameters(function: Callable[..., Any], specs: dict[str, Any]) -> Any
 
 
 class _Endpoints:
-    """The weights are constants in the graph, so a SavedModel changes in a single rename."""
+    """The functions that an export offers. Only the constructor reads the policy."""
 
-    def __init__(self, policy: Any, shares_constants: bool) -> None:
-        self._policy, self._serving = policy, policy.serving(False)
-        observations = policy.observation_layout
-        self.specs: dict[str, Any] = {
+    def __init__(self, policy: Any) -> None:
+        self._serving, self._noise_size = policy.serving(False), policy.noise_size
+        self.observations, self._actions = policy.observation_layout, policy.action_layout
+        self.layers, variables = all_layers(policy), policy.variables
+        acted = list(policy.action_runner._compiled.values())
+        self.seen = [columns["obs"] for compiled in acted for columns in compiled.seen_inputs()]
+        self.specs: dict[str, Tree] = {
             "observations": tree_map(
-                lambda f: tf.TensorSpec((None, *f.shape), f.dtype), observations.tree
+                lambda f: tf.TensorSpec((None, *f.shape), f.dtype), self.observations.tree
             )
         }
         if state := self._serving.initial_state:
@@ -68,44 +80,37 @@ class _Endpoints:
             "seed": tf.TensorSpec(None, tf.int32),
         } | self.specs
 
-        self._frozen: list[tuple[keras.Variable, Any]] = []
-        read = {id(v) for v in self.nested(self.sample_specs).get_concrete_function().variables}
-        # Endpoints share a captured tensor, but the ONNX converter would take it for an input.
-        freeze = tf.constant if shares_constants else np.asarray
-        self._frozen = [(v, freeze(v.numpy())) for v in policy.variables if id(v.value) in read]
+        sample = _frozen(self.nested(self.sample_specs), self.sample_specs, [])
+        read = variables_read_by(sample.get_concrete_function(), variables)
+        self.weights = [(variable, np.asarray(variable.value.numpy())) for variable in read]
 
-    def _act(self, given: dict[str, Any]) -> tuple[Tree, list[tf.Tensor]]:
-        policy = self._policy
-        columns: dict[str, Any] = {
-            name: given[name] for name in ("prev_reward", "action_mask") if name in given
-        }
+    def _act(self, given: dict[str, Tree]) -> tuple[Tree, list[tf.Tensor]]:
+        columns = {name: given[name] for name in ("prev_reward", "action_mask") if name in given}
         columns |= {"obs": given["observations"], "state": tuple(given.get("state", ()))}
         if "seed" in given:
             seed = tf.concat([tf.reshape(given["seed"], [-1]), [0]], axis=0)[:2]
-            shape = (tf.shape(tree_leaves(columns["obs"])[0])[0], policy.noise_size)
+            shape = (tf.shape(tree_leaves(columns["obs"])[0])[0], self._noise_size)
             columns["noise"] = tf.random.stateless_uniform(shape, seed)
-        with keras.StatelessScope(self._frozen):
-            outputs = self._serving.step(columns)
+        outputs = self._serving.step(columns)
         actions = tree_map(
-            lambda f, x: tf.cast(x, f.dtype), policy.action_layout.tree, outputs["env_actions"]
+            lambda f, x: tf.cast(x, f.dtype), self._actions.tree, outputs["env_actions"]
         )
         return actions, list(outputs["state"])
 
-    def nested(self, specs: dict[str, Any]) -> Any:
-        def run(given: dict[str, Any]) -> Any:
-            actions, state = self._act(given)
+    def nested(self, specs: dict[str, Tree]) -> Callable[..., Tree]:
+        def run(*values: Tree) -> Tree:
+            actions, state = self._act(dict(zip(specs, values, strict=True)))
             return (actions, state) if state else actions
 
-        return _with_parameters(run, specs)
+        return run
 
-    def flat(self, specs: dict[str, Any]) -> Any:
+    def flat(self, specs: dict[str, Tree]) -> tuple[FlatFunction, dict[str, tf.TensorSpec]]:
         """The same with named tensors only, as TensorFlow Serving and the converters need."""
-        policy = self._policy
         states = [f"state_in_{index}" for index in range(len(specs.get("state", ())))]
         others = [name for name in specs if name not in ("observations", "state")]
         taken = {*states, *others}
-        outputs = _flat_names(policy.action_layout, "actions", taken, with_root=True)
-        observed = _flat_names(policy.observation_layout, "observations", taken, with_root=False)
+        outputs = _flat_names(self._actions, "actions", taken, with_root=True)
+        observed = _flat_names(self.observations, "observations", taken, with_root=False)
         flat_specs = [
             *tree_leaves(specs["observations"]),
             *specs.get("state", ()),
@@ -116,7 +121,8 @@ class _Endpoints:
             for name, spec in zip([*observed, *states, *others], flat_specs, strict=True)
         }
 
-        def run(given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        def run(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+            given = dict(zip(named, tensors, strict=True))
             nested = {name: given[name] for name in others}
             nested["observations"] = tree_like(
                 specs["observations"], [given[name] for name in observed]
@@ -125,73 +131,62 @@ class _Endpoints:
             results = dict(zip(outputs, tree_leaves(actions), strict=True))
             return results | {f"state_out_{index}": part for index, part in enumerate(state)}
 
-        return _with_parameters(run, named)
+        return run, named
 
-    def initial_state(self, *, flat: bool) -> Any:
-        def run(given: dict[str, tf.Tensor]) -> Any:
-            state = [
-                tf.zeros((given["batch_size"], *part.shape)) for part in self._serving.initial_state
-            ]
+    def initial_state(self, *, flat: bool) -> PolymorphicFunction:
+        def run(batch_size: tf.Tensor) -> Tree:
+            state = [tf.zeros((batch_size, *part.shape)) for part in self._serving.initial_state]
             return (
                 {f"state_in_{index}": part for index, part in enumerate(state)} if flat else state
             )
 
-        return _with_parameters(run, {"batch_size": tf.TensorSpec((), tf.int32, "batch_size")})
+        return _frozen(run, {"batch_size": tf.TensorSpec((), tf.int32, "batch_size")}, [])
 
 
 def _write_saved_model(endpoints: _Endpoints, path: Path) -> None:
+    """The weights are constants in the graph, so a SavedModel changes in a single rename."""
     if path.is_file():
         raise FileExistsError(f"{path} is a file, but a SavedModel is a folder.")
-    module = tf.Module()
-    module.serve, module.sample = map(endpoints.nested, (endpoints.specs, endpoints.sample_specs))
-    serve = endpoints.flat(endpoints.specs)
-    signatures = {
-        "serving_default": serve,
-        "serve": serve,
-        "sample": endpoints.flat(endpoints.sample_specs),
-    }
+    # As tensors, the weights are stored once for all endpoints.
+    weights = [(variable, tf.constant(value)) for variable, value in endpoints.weights]
+    module, signatures = tf.Module(), {}
+    for name, specs in (("serve", endpoints.specs), ("sample", endpoints.sample_specs)):
+        setattr(module, name, _frozen(endpoints.nested(specs), specs, weights))
+        signatures[name] = _frozen(*endpoints.flat(specs), weights)
+    signatures["serving_default"] = signatures["serve"]
     if "state" in endpoints.specs:
         module.initial_state = endpoints.initial_state(flat=False)
         signatures["initial_state"] = endpoints.initial_state(flat=True)
     module.untracked_by_keras = list(module.sample.get_concrete_function().variables)
     with scratch_beside(path) as folder:
-        draft = folder / "model"
-        tf.saved_model.save(module, str(draft), signatures)
-        if not path.exists():
-            for file in filter(Path.is_file, draft.rglob("*")):
-                publish(file, file)
-            draft.rename(path)
-            return
-        # The graph goes last: until then, the old one is whole and needs nothing that changes.
-        for file in sorted(
-            filter(Path.is_file, draft.rglob("*")), key=lambda f: f.name == "saved_model.pb"
-        ):
-            publish(file, path / file.relative_to(draft))
+        tf.saved_model.save(module, str(folder / "model"), signatures)
+        # Until the graph is replaced, the old one is whole and needs nothing that changes.
+        publish_folder(folder / "model", path, last="saved_model.pb")
 
 
-def _trial_inputs(serve: Any) -> dict[str, np.ndarray]:
-    return {
-        s.name: np.ones((2, *s.shape[1:]), s.dtype.as_numpy_dtype) for s in serve.input_signature
-    }
-
-
-def _as_litert(serve: Any) -> bytes:
-    arguments.import_extra("ai_edge_litert", "litert")
-    model = runners.to_litert(serve.get_concrete_function())
-    with quiet_stderr():
-        runners.litert_interpreter(model).get_signature_runner()(**_trial_inputs(serve))
-    return model
-
-
-def _as_onnx(serve: Any) -> bytes:
-    tf2onnx, runtime = (arguments.import_extra(name, "onnx") for name in ("tf2onnx", "onnxruntime"))
-    with quiet_stderr():
-        proto, _ = tf2onnx.convert.from_function(serve, serve.input_signature, opset=_ONNX_OPSET)
-    model = proto.SerializeToString()
-    session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    trial = _trial_inputs(serve)
-    session.run(None, {given.name: trial[given.name] for given in session.get_inputs()})
-    return model
+def _converted(endpoints: _Endpoints, format: str) -> bytes:
+    serve, named = endpoints.flat(endpoints.specs)
+    specs, weights = list(named.values()), endpoints.weights
+    trials = trial_observations(endpoints.observations, endpoints.seen)
+    remedy = 'format="tf_saved_model" takes any model.'
+    try:
+        with unrolled(endpoints.layers):
+            traced = _frozen(serve, named, weights).get_concrete_function()
+        converted = _CONVERTERS[format](traced, specs)
+        difference = first_difference(converted, serve, specs, weights, trials)
+    except ImportError:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"This policy does not run in {format} with built-in operators; {remedy} "
+            f"The converter said: {error!s:.1500}"
+        ) from error
+    if difference is not None:
+        raise ValueError(
+            f"This policy would act differently in {format}: {difference}. Nothing was written. "
+            f"An operator of the model behaves differently there; {remedy}"
+        )
+    return converted.content
 
 
 def export_policy(policy: Any, filepath: PathLike, format: str) -> None:
@@ -199,19 +194,12 @@ def export_policy(policy: Any, filepath: PathLike, format: str) -> None:
     policy.require_built()
     if policy.is_customized("compute_actions"):
         raise ValueError(f"{type(policy).__name__} acts in Python, so it cannot be exported.")
-    endpoints, path = _Endpoints(policy, format == "tf_saved_model"), Path(filepath).resolve()
-    if format == "tf_saved_model":
-        _write_saved_model(endpoints, path)
-        return
-    try:
-        model = (_as_litert if format == "litert" else _as_onnx)(endpoints.flat(endpoints.specs))
-    except ImportError:
-        raise
-    except Exception as error:
-        raise ValueError(
-            f"This policy does not run in {format} with built-in operators; "
-            'format="tf_saved_model" '
-            f"takes any model. The converter said: {error!s:.1500}"
-        ) from error
+    path = Path(filepath).resolve()
+    with TRACING_LOCK:
+        endpoints = _Endpoints(policy)
+        if format == "tf_saved_model":
+            _write_saved_model(endpoints, path)
+            return
+        content = _converted(endpoints, format)
     with replacing(path) as draft:
-        draft.write_bytes(model)
+        draft.write_bytes(content)

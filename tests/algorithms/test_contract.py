@@ -9,7 +9,8 @@ import onnxruntime
 import pytest
 
 import kerasrl_cb as rl
-from kerasrl_cb.compute.runners import HAS_LITERT, litert_interpreter
+from kerasrl_cb.compute.converters import litert_interpreter
+from kerasrl_cb.compute.runners import HAS_LITERT
 from tests.envs_with_known_answers import Match
 from tests.support import TrainBatches, fit, run_python, same_weights, without_xla
 

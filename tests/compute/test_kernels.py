@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import kerasrl_cb as rl
 from kerasrl_cb.compute import kernels
-from kerasrl_cb.compute.runners import operation_types
+from kerasrl_cb.compute.graphs import operation_types
 from tests.envs_with_known_answers import AnySpaces
 from tests.support import sample
 

@@ -6,7 +6,8 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import kerasrl_cb as rl
-from kerasrl_cb.compute.runners import HAS_LITERT, litert_interpreter
+from kerasrl_cb.compute.converters import litert_interpreter
+from kerasrl_cb.compute.runners import HAS_LITERT
 from kerasrl_cb.utils.trees import tree_leaves, tree_map
 from tests.envs_with_known_answers import SCALAR, TWO, AnySpaces, Counter, Masked, Recall
 from tests.support import SPACES, TrainBatches, fit, same_weights, sample, small_ppo, without_xla
