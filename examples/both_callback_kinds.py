@@ -29,8 +29,9 @@ def main(epochs=10, steps_per_epoch=10_000, folder=Path("outputs")):
         callbacks=callbacks,
     )
     rl.plot_history(history, path=folder / "history.png")
-    return keras.models.load_model(folder / "steadiest.keras").timestep
+    steadiest = keras.models.load_model(folder / "steadiest.keras")
+    return steadiest.evaluate("CartPole-v1", num_episodes=30, explore=True)["episode_return_mean"]
 
 
 if __name__ == "__main__":
-    main()
+    print(main())

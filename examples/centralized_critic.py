@@ -36,15 +36,13 @@ class CentralizedPPO(rl.PPO):
         return batch.mean((self.central_critic(batch["team_obs"])[:, 0] - targets) ** 2)
 
 
-def main(epochs=20, steps_per_epoch=10_000, fragment=250):
-    policy = CentralizedPPO(
-        rollout_fragment_length=fragment, minibatch_size=500, num_sgd_iter=4, seed=0
-    )
+def main(epochs=20, steps_per_epoch=10_000):
+    policy = CentralizedPPO(rollout_fragment_length=250, minibatch_size=500, num_sgd_iter=4, seed=0)
     history = policy.fit(
         simple_spread_v4.parallel_env, epochs=epochs, steps_per_epoch=steps_per_epoch
     )
-    return history.history["vf_loss"][-1]
+    return {key: history.history[key][-1] for key in ("episode_return_mean", "vf_explained_var")}
 
 
 if __name__ == "__main__":
-    main()
+    print(main())

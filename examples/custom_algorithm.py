@@ -48,7 +48,7 @@ def main(epochs=6, steps_per_epoch=10_000):
     policy = AWR(seed=0)
     stopping = keras.callbacks.EarlyStopping("episode_return_mean", patience=3)
     policy.fit("CartPole-v1", epochs=epochs, steps_per_epoch=steps_per_epoch, callbacks=stopping)
-    return policy.evaluate("CartPole-v1")["episode_return_mean"]
+    return policy.evaluate("CartPole-v1", num_episodes=30, explore=True)["episode_return_mean"]
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def main(epochs=3, steps_per_epoch=10_000):
         "CartPole-v1", epochs=epochs, steps_per_epoch=steps_per_epoch, callbacks=PoleAngle
     )
     print("Mean angle:", history.history["pole_angle_mean"], "Falls:", history.history["falls"])
-    return history.history["pole_angle_mean"][-1]
+    return {key: history.history[key][-1] for key in ("pole_angle_mean", "falls")}
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def main(epochs=3, steps_per_epoch=10_000):
         for _ in range(epochs):
             result = algorithm.train()
             print(result["custom_metrics"], len(result["hist_stats"]["pole_angles"]), "angles")
-    return result["callback_ok"] and result["custom_metrics"]["num_batches_min"]
+    return result
 
 
 if __name__ == "__main__":

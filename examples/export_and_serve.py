@@ -11,8 +11,8 @@ import kerasrl_cb as rl
 
 
 def main(epochs=3, steps_per_epoch=10_000, folder=Path("outputs")):
-    policy = rl.PPO(seed=0)
-    policy.fit("Pendulum-v1", epochs=epochs, steps_per_epoch=steps_per_epoch)
+    policy = rl.PPO(gamma=0.9, lr=2e-3, seed=0)
+    history = policy.fit("Pendulum-v1", epochs=epochs, steps_per_epoch=steps_per_epoch)
     # TensorFlow Serving looks for numbered versions in a model's folder.
     policy.export(folder / "pendulum" / "1")
     policy.export(folder / "pendulum.tflite", format="litert")
@@ -25,8 +25,10 @@ def main(epochs=3, steps_per_epoch=10_000, folder=Path("outputs")):
         Interpreter(folder / "pendulum.tflite").get_signature_runner()(**inputs)["actions"],
         onnxruntime.InferenceSession(folder / "pendulum.onnx").run(["actions"], inputs)[0],
     ]
-    return float(np.abs(actions - policy.predict(inputs["observations"])).max())
+    difference = float(np.abs(actions - policy.predict(inputs["observations"])).max())
+    print("Largest difference from the policy's own actions:", difference)
+    return {"training": history.history["episode_return_mean"][-1], "difference": difference}
 
 
 if __name__ == "__main__":
-    print("Largest difference from the policy's own actions:", main())
+    main()

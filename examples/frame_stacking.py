@@ -11,7 +11,8 @@ def main(epochs=15, steps_per_epoch=10_000):
     }
     policy = rl.PPO(view_requirements=views, seed=0)
     policy.fit(cartpole_without_velocities, epochs=epochs, steps_per_epoch=steps_per_epoch)
-    return policy.evaluate(cartpole_without_velocities)["episode_return_mean"]
+    logs = policy.evaluate(cartpole_without_velocities, num_episodes=50, explore=True)
+    return logs["episode_return_mean"]
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ def cartpole_without_velocities():
 
 def main(epochs=15, steps_per_epoch=10_000):
     policy = rl.PPO(use_lstm=True, rollout_fragment_length=128, minibatch_size=256, lr=1e-3, seed=0)
-    policy.fit(cartpole_without_velocities, epochs=epochs, steps_per_epoch=steps_per_epoch)
+    history = policy.fit(
+        cartpole_without_velocities, epochs=epochs, steps_per_epoch=steps_per_epoch
+    )
 
     env, state = cartpole_without_velocities(), policy.get_initial_state()
     observation, _ = env.reset(seed=0)
@@ -22,7 +24,7 @@ def main(epochs=15, steps_per_epoch=10_000):
         action, state, _ = policy.compute_single_action(observation, state, explore=False)
         observation, reward, terminated, truncated, _ = env.step(action)
         total, over = total + reward, terminated or truncated
-    return total
+    return {"training": history.history["episode_return_mean"][-1], "played": total}
 
 
 if __name__ == "__main__":

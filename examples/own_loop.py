@@ -29,7 +29,7 @@ def main(rounds=15, steps_per_round=2048):
         # Schedules and target networks follow this count.
         policy.on_global_var_update({"timestep": policy.timestep + batch.env_steps()})
         print(policy.timestep, "steps, loss", policy.learn_on_batch(batch["main"])["total_loss"])
-    return policy.evaluate(env)["episode_return_mean"]
+    return policy.evaluate(env, num_episodes=30, explore=True)["episode_return_mean"]
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import kerasrl_cb as rl
 
 def main(epochs=6, steps_per_epoch=10_000, folder=Path("outputs")):
     policy = rl.PPO(seed=0)
-    policy.fit(
+    history = policy.fit(
         "CartPole-v1", epochs=epochs, steps_per_epoch=steps_per_epoch, validation_episodes=10
     )
     policy.export(folder / "cartpole")
@@ -23,7 +23,7 @@ def main(epochs=6, steps_per_epoch=10_000, folder=Path("outputs")):
         observation, reward, terminated, truncated, _ = env.step(action)
         total, over = total + reward, terminated or truncated
     print(f"The SavedModel in {folder / 'cartpole'} kept the pole up for {total:.0f} steps.")
-    return total
+    return {"training": history.history["episode_return_mean"][-1], "exported": total}
 
 
 if __name__ == "__main__":

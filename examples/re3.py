@@ -17,6 +17,9 @@ class Goals(rl.DefaultCallbacks):
 
     def on_episode_end(self, *, episode, **kwargs):
         self.count += episode.is_terminated
+        episode.custom_metrics["range"] = np.ptp(
+            [position for position, _ in episode.get_observations()]
+        )
 
 
 def main(epochs=10, steps_per_epoch=10_000, seed=0, with_bonus=True, verbose="auto"):
@@ -30,7 +33,12 @@ def main(epochs=10, steps_per_epoch=10_000, seed=0, with_bonus=True, verbose="au
         callbacks=callbacks,
         verbose=verbose,
     )
-    return {"goals": goals.count, "return": history.history["episode_return_mean"][-1]}
+    last = {key: values[-1] for key, values in history.history.items()}
+    return {
+        "goals": goals.count,
+        "return": last["episode_return_mean"],
+        "range": last["range_mean"],
+    }
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import tempfile
 import kerasrl_cb as rl
 
 
-def main(epochs=6, steps_per_epoch=10_000, episodes=20, seed=0, verbose="auto"):
+def main(epochs=6, steps_per_epoch=10_000, episodes=20, explore=False, seed=0, verbose="auto"):
     expert, clone, student = rl.PPO(seed=seed), rl.BC(seed=seed), rl.PPO(seed=seed + 100)
     expert.fit("CartPole-v1", epochs=epochs, steps_per_epoch=steps_per_epoch, verbose=verbose)
     with tempfile.TemporaryDirectory() as folder:
@@ -16,7 +16,9 @@ def main(epochs=6, steps_per_epoch=10_000, episodes=20, seed=0, verbose="auto"):
     student.fit("CartPole-v1", steps_per_epoch=steps_per_epoch, verbose=verbose)
     policies = {"expert": expert, "clone": clone, "fine-tuned": student}
     return {
-        name: policy.evaluate("CartPole-v1", num_episodes=50)["episode_return_mean"]
+        name: policy.evaluate("CartPole-v1", num_episodes=50, explore=explore)[
+            "episode_return_mean"
+        ]
         for name, policy in policies.items()
     }
 

@@ -13,8 +13,10 @@ def main(epochs=10, steps_per_epoch=5_000, folder=Path("outputs")):
         rl.callbacks.Checkpoint(folder / "dqn_run"),
         keras.callbacks.CSVLogger(folder / "dqn_run" / "log.csv", append=True),
     ]
-    policy.fit("CartPole-v1", epochs=epochs, steps_per_epoch=steps_per_epoch, callbacks=callbacks)
-    return policy.timestep
+    history = policy.fit(
+        "CartPole-v1", epochs=epochs, steps_per_epoch=steps_per_epoch, callbacks=callbacks
+    )
+    return history.history
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class League(rl.DefaultCallbacks):
             snapshot.set_weights(algorithm.get_policy("main").get_weights())
 
 
-def against_random(model, games):
+def against_random(model, games, explore):
     """Shares of wins, draws and losses over both seats. An illegal move would end in "illegal"."""
     outcomes = Counter()
 
@@ -39,12 +39,17 @@ def against_random(model, games):
     for seats in (SEATS, SEATS[::-1]):
         model.set_policy_mapping_fn(dict(zip(seats, ("main", "random"), strict=True)))
         model.evaluate(
-            tictactoe_v3.env, num_episodes=games // 2, callbacks={"on_episode_end": count}
+            tictactoe_v3.env,
+            num_episodes=games // 2,
+            explore=explore,
+            callbacks={"on_episode_end": count},
         )
     return {name: outcomes[name] / games for name in ("win", "draw", "loss", "illegal")}
 
 
-def main(epochs=20, steps_per_epoch=10_000, every=4, games=1000, seed=0, verbose="auto"):
+def main(
+    epochs=20, steps_per_epoch=10_000, every=4, games=1000, explore=False, seed=0, verbose="auto"
+):
     league = League(every)
     learner = rl.PPO(
         hidden_units=[128, 128],
@@ -66,7 +71,7 @@ def main(epochs=20, steps_per_epoch=10_000, every=4, games=1000, seed=0, verbose
         callbacks=league,
         verbose=verbose,
     )
-    return against_random(model, games)
+    return against_random(model, games, explore)
 
 
 if __name__ == "__main__":

@@ -15,16 +15,14 @@ def build(choices):
     )
 
 
-def main(trials=6, epochs=2, steps_per_epoch=10_000, folder=Path("outputs")):
+def main(env="Acrobot-v1", trials=6, epochs=2, steps_per_epoch=10_000, folder=Path("outputs")):
     objective = keras_tuner.Objective("val_episode_return_mean", "max")
     tuner = keras_tuner.RandomSearch(
         build, objective, trials, seed=0, directory=folder, overwrite=True
     )
-    tuner.search(
-        "Acrobot-v1", epochs=epochs, steps_per_epoch=steps_per_epoch, validation_episodes=2
-    )
+    tuner.search(env, epochs=epochs, steps_per_epoch=steps_per_epoch, validation_episodes=2)
     print(tuner.get_best_hyperparameters()[0].values)
-    return tuner.oracle.get_best_trials()[0].score
+    return tuner.oracle.get_best_trials()[0].metrics.get_last_value("episode_return_mean")
 
 
 if __name__ == "__main__":
