@@ -1,11 +1,10 @@
 """`MultiAgentBatch`: one `SampleBatch` per policy."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
+from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch, Seed
 
 
 class MultiAgentBatch:
@@ -61,13 +60,13 @@ class MultiAgentBatch:
         self,
         batch_size: int | None = None,
         shuffle: bool = False,
-        seed: Any = None,
+        seed: Seed = None,
         policy_id: str | None = None,
     ) -> tf.data.Dataset:
         """One policy's minibatches. Policies differ in columns and rows, so name one of several."""
-        return self[self.only_policy(policy_id)].as_dataset(batch_size, shuffle, seed)
+        return self[self._only_policy(policy_id)].as_dataset(batch_size, shuffle, seed)
 
-    def only_policy(self, policy_id: str | None) -> str:
+    def _only_policy(self, policy_id: str | None) -> str:
         if policy_id is None and len(self.policy_batches) == 1:
             return next(iter(self.policy_batches))
         if policy_id is None or policy_id not in self.policy_batches:

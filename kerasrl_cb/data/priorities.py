@@ -2,7 +2,7 @@
 
 import numpy as np
 
-# A wide tree has few levels, and NumPy's cost is per level.
+# Each level costs a few NumPy calls, so a wide, shallow tree is faster than a binary one.
 _BRANCHES = 32
 
 

@@ -1,9 +1,9 @@
 """`SampleBatch`: transitions as a dict of columns."""
 
 import builtins
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import overload
 
 import numpy as np
 import tensorflow as tf
@@ -12,9 +12,11 @@ from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_length, tree_like, tree_map, tree_rows
 
 DEFAULT_POLICY_ID = "default_policy"
+Seed = int | np.integer | np.random.Generator | None
+_Columns = Mapping[str, Tree] | Iterable[tuple[str, Tree]]
 
 
-def object_column(values: Sequence[Any]) -> np.ndarray:
+def object_column(values: Sequence[object]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
@@ -22,7 +24,7 @@ def is_numeric(column: Tree) -> bool:
     return all(leaf.dtype.kind in "biuf" for leaf in tree_leaves(column))
 
 
-def _as_column(name: str, values: Any) -> Tree:
+def _as_column(name: str, values: Tree) -> Tree:
     if isinstance(values, np.ndarray):
         return values
     if name in (SampleBatch.INFOS, SampleBatch.AGENT_ID):
@@ -34,7 +36,7 @@ def _as_column(name: str, values: Any) -> Tree:
     return tree_map(np.asarray, values)
 
 
-class SampleBatch(dict[str, Any]):
+class SampleBatch(dict[str, Tree]):
     """Transitions as columns of equal length. A column is an array, or a dict or tuple of them.
 
     >>> batch = SampleBatch(obs=[[0.0], [1.0]], rewards=[1.0, 0.5])
@@ -68,7 +70,7 @@ class SampleBatch(dict[str, Any]):
     OBS_EMBEDS = "obs_embeds"
     SEQ_LENS = "seq_lens"
 
-    def __init__(self, *columns: Any, **named_columns: Any) -> None:
+    def __init__(self, *columns: _Columns, **named_columns: Tree) -> None:
         super().__init__()
         self.update(*columns, **named_columns)
         self.check_lengths()
@@ -80,18 +82,22 @@ class SampleBatch(dict[str, Any]):
         dict.update(batch, columns)
         return batch
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "SampleBatch"], tuple[dict[str, Tree]]]:
         return SampleBatch.from_arrays, (dict(self.items()),)
 
-    def __setitem__(self, name: str, values: Any) -> None:
+    def __setitem__(self, name: str, values: Tree) -> None:
         super().__setitem__(name, _as_column(name, values))
 
-    def update(self, *columns: Any, **named_columns: Any) -> None:  # type: ignore[override]
+    def update(self, *columns: _Columns, **named_columns: Tree) -> None:  # type: ignore[override]
         for name, values in dict(*columns, **named_columns).items():
             self[name] = values
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.select(key) if type(key) is slice else dict.__getitem__(self, key)
+    @overload
+    def __getitem__(self, key: str) -> Tree: ...
+    @overload
+    def __getitem__(self, key: builtins.slice) -> "SampleBatch": ...
+    def __getitem__(self, key: str | builtins.slice) -> Tree:
+        return self.select(key) if isinstance(key, slice) else dict.__getitem__(self, key)
 
     def __missing__(self, name: str) -> np.ndarray:
         # Hand-made batches often carry only one of the three ways to say that an episode ended.
@@ -149,7 +155,7 @@ class SampleBatch(dict[str, Any]):
     def slice(self, start: int, end: int) -> "SampleBatch":
         return self[start:end]
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self) -> Iterator[dict[str, Tree]]:
         columns = self.row_columns()
         return (tree_rows(columns, index) for index in range(self.count))
 
@@ -162,7 +168,7 @@ class SampleBatch(dict[str, Any]):
 
         return SampleBatch.from_arrays(self if shallow else tree_map(copied, self))
 
-    def shuffle(self, seed: Any = None) -> "SampleBatch":
+    def shuffle(self, seed: Seed = None) -> "SampleBatch":
         """Shuffles in place: rows, or whole sequences if there is a `seq_lens` column."""
         generator = np.random.default_rng(seed)
         if "seq_lens" in self:
@@ -226,7 +232,7 @@ class SampleBatch(dict[str, Any]):
         return SampleBatch.from_arrays({name: joined(name) for name in examples})
 
     def as_dataset(
-        self, batch_size: int | None = None, shuffle: bool = False, seed: Any = None
+        self, batch_size: int | None = None, shuffle: bool = False, seed: Seed = None
     ) -> tf.data.Dataset:
         """The numeric columns as minibatches. The last may be short; no row is dropped."""
         columns = {name: c for name, c in self.row_columns().items() if is_numeric(c)}
@@ -245,7 +251,7 @@ def blank_rows(example: Tree, count: int) -> Tree:
 
 
 def wide_enough(column: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """`column`, or a copy of it if it began with integers and would cut off a later fraction."""
+    """`column`, converted to a wider dtype if it has integers and `values` would not fit."""
     if column.dtype == values.dtype or column.dtype.kind == "f":
         return column
     return column.astype(np.result_type(column, values), copy=False)
@@ -257,7 +263,7 @@ def positions_within(lengths: np.ndarray) -> np.ndarray:
 
 
 def minibatch_dataset(
-    columns: dict[str, Tree], batch_size: int | None, shuffle: bool, seed: Any
+    columns: dict[str, Tree], batch_size: int | None, shuffle: bool, seed: Seed
 ) -> tf.data.Dataset:
     count = tree_length(columns) if columns else 0
     size = (

@@ -1,12 +1,10 @@
 """A recurrent policy's batch as padded sequences, for users' own training loops."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
-from kerasrl_cb.data.sample_batch import SampleBatch, is_numeric, minibatch_dataset
-from kerasrl_cb.utils.trees import tree_map, tree_rows
+from kerasrl_cb.data.sample_batch import SampleBatch, Seed, is_numeric, minibatch_dataset
+from kerasrl_cb.utils.trees import Tree, tree_map, tree_rows
 
 
 def sequence_dataset(
@@ -15,7 +13,7 @@ def sequence_dataset(
     time_major: bool,
     batch_size: int | None,
     shuffle: bool,
-    seed: Any,
+    seed: Seed,
 ) -> tf.data.Dataset:
     """Columns as [batch, time, ...] or [time, batch, ...]; a state and a length per sequence."""
     lengths = batch["seq_lens"]
@@ -33,7 +31,7 @@ def sequence_dataset(
     dataset = minibatch_dataset({"steps": steps, "whole": whole}, batch_size, shuffle, seed)
 
     @tf.autograph.experimental.do_not_convert
-    def arrange(parts: dict[str, Any]) -> dict[str, Any]:
+    def arrange(parts: dict[str, Tree]) -> dict[str, Tree]:
         swap = tf.experimental.numpy.swapaxes
         steps = tree_map(lambda x: swap(x, 0, 1), parts["steps"]) if time_major else parts["steps"]
         return {**steps, **parts["whole"]}

@@ -1,7 +1,6 @@
 """How replay keeps one array of one column: as it is, or as frames that rows share."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ class ArrayStore:
     def allocate(self, capacity: int) -> None:
         self.rows = np.zeros((capacity, *self.shape), self.dtype)
 
-    def write(self, index: Any, values: np.ndarray) -> None:
+    def write(self, index: slice | np.ndarray, values: np.ndarray) -> None:
         self.rows = wide_enough(self.rows, values)
         self.rows[index] = values
 
@@ -57,7 +56,7 @@ def picture_axes(example: np.ndarray) -> tuple[int, int] | None:
 
 
 class FrameStore(ArrayStore):
-    """Finds repeats by content, so it needs no word on who stacked the frames, or how."""
+    """Stores each frame once. It compares contents, so any way of stacking frames is served."""
 
     def __init__(self, example: np.ndarray, axes: tuple[int, int], pool: FramePool) -> None:
         super().__init__(example)
@@ -75,7 +74,7 @@ class FrameStore(ArrayStore):
         frames = np.moveaxis(values.astype(self.dtype, copy=False), self._axes, (-2, -1))
         return [frame.tobytes() for frame in frames.reshape(-1, *self._split_shape[-2:])]
 
-    def write(self, index: Any, values: np.ndarray) -> None:
+    def write(self, index: slice | np.ndarray, values: np.ndarray) -> None:
         frames = self._pool.share(self.split(values))
         self.rows[index] = object_column(frames).reshape(-1, self._frames_per_row)
 
@@ -85,6 +84,6 @@ class FrameStore(ArrayStore):
         return np.moveaxis(frames, (-2, -1), self._axes)
 
     def number_frames(self, count: int, numbers: dict[bytes, int]) -> np.ndarray:
-        """The rows as places in `numbers`, which all stores of a buffer fill together."""
+        """Each row's frames as their numbers, for saving. New frames are added to `numbers`."""
         places = [numbers.setdefault(f, len(numbers)) for f in self.rows[:count].ravel().tolist()]
         return np.array(places, np.int64).reshape(count, self._frames_per_row)

@@ -97,7 +97,7 @@ class AgentSampler(Sampler):
                 inputs, self.generator, explore=self.explore, steady=False
             )
             agent_ids = object_column([track.agent_id for track in tracks])
-            buffers.write(slots, {**outputs, "agent_id": agent_ids})
+            self.collector.add_actions(policy_id, slots, {**outputs, "agent_id": agent_ids})
             per_agent = policy.action_layout.unstack(outputs["env_actions"])
             for row, track in enumerate(tracks):
                 actions[track.episode.env_id][track.agent_id] = per_agent[row]
@@ -115,17 +115,15 @@ class AgentSampler(Sampler):
             if episode is not None:
                 result = self._ask_env(faults, self.env.step, index, actions[index])
                 if result is not None:
-                    episode.length += 1
+                    self.tally.add_step(episode)
                     self._digest(episode, result)
                     stepped.append(episode)
         self._store()
-        self.collector.env_steps += len(stepped)
         for episode in stepped:
             self.fire("on_episode_step", episode.env_id, episode)
         for episode in stepped:
             if episode.is_done:
                 self.end_episode(episode)
-                self.count_finished([episode.env_id])
         self.handle_faults(faults)
 
     def _digest(self, episode: Episode, result: AgentSteps) -> None:
@@ -145,7 +143,7 @@ class AgentSampler(Sampler):
                 episode.histories[agent_id].done = bool(done)
                 if not done:
                     policy_id = episode.policy_for(agent_id)
-                    episode.agent_rewards[agent_id, policy_id] += 0.0
+                    self.tally.add_reward(episode, agent_id, policy_id, 0.0)
                     self._arrivals[policy_id].append(_Arrival(episode, agent_id, observation, info))
         self._pay(episode, live, result.rewards)
 
@@ -180,8 +178,7 @@ class AgentSampler(Sampler):
         for agent_id, reward in zip(rewards, amounts, strict=True):
             if not reward or agent_id == ALL:
                 continue
-            episode.total_reward += reward
-            episode.agent_rewards[agent_id, episode.policy_for(agent_id)] += reward
+            self.tally.add_reward(episode, agent_id, episode.policy_for(agent_id), reward)
             if (track := live.get(agent_id)) is not None:
                 track.reward += reward
                 if rewards_so_far := episode.histories[agent_id].rewards:

@@ -7,11 +7,11 @@ None means all of them, which is one slice assignment per column while their cur
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
-from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
+from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, positions_within, wide_enough
 from kerasrl_cb.data.views import ViewRequirement, check_names_are_free
 from kerasrl_cb.sampling.protocols import SamplingPolicy
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
@@ -52,6 +52,24 @@ def _zero_where(hidden: np.ndarray, values: Tree) -> Tree:
     return values
 
 
+def _able_to_hold(column: Tree, row: Tree) -> Tree:
+    if type(column) is not np.ndarray:
+        return tree_map(_able_to_hold, column, row)
+    if row.shape[1:] != column.shape[2:]:
+        raise ValueError(f"A value of shape {row.shape[1:]} follows ones of {column.shape[2:]}.")
+    return wide_enough(column, row)
+
+
+class OpenRows(Protocol):
+    """What samplers may do with the buffers. Only the collector writes them."""
+
+    @property
+    def live(self) -> np.ndarray: ...
+    def read(self, name: str, slots: Slots) -> Tree: ...
+    def steps_taken(self, slots: Slots) -> np.ndarray: ...
+    def inputs(self, slots: Slots) -> dict[str, Tree]: ...
+
+
 class SlotBuffers:
     def __init__(self, policy: SamplingPolicy, num_slots: int, num_timesteps: int) -> None:
         views: Mapping[str, ViewRequirement] = policy.config["view_requirements"]
@@ -71,11 +89,13 @@ class SlotBuffers:
         self.first_row = max((view.look_back for view in views.values()), default=0)
         self.cursor = np.full(num_slots, self.first_row)
         self.live = np.zeros(num_slots, bool)
-        self.columns: dict[str, Tree] = {}
+        self._columns: dict[str, Tree] = {}
         self._length = self.first_row + num_timesteps + 1
         self._shared_cursor: int | None = self.first_row
         self._ids = np.zeros((self._length, num_slots, len(ID_COLUMNS)), np.int64)
-        self._last_rows: tuple[bytes, Any] = (b"", None)
+        # Most fragments end at the same rows, so `take_until` keeps its latest index.
+        self._last_ends = b""
+        self._last_index = np.zeros(0, int), np.zeros(0, int)
 
         observations, flags = policy.observation_layout.zeros(1), np.zeros(1, bool)
         examples = {
@@ -95,10 +115,10 @@ class SlotBuffers:
     def _allocate(self, name: str, example: Tree) -> Tree:
         fill = np.ones if name in _MASKS else np.zeros
         shape = (self._length, len(self.cursor))
-        self.columns[name] = tree_map(lambda x: fill((*shape, *x.shape[1:]), x.dtype), example)
+        self._columns[name] = tree_map(lambda x: fill((*shape, *x.shape[1:]), x.dtype), example)
         if name == "action_mask":
             self._input_names.append(name)
-        return self.columns[name]
+        return self._columns[name]
 
     def _grow(self, length: int, num_slots: int) -> None:
         def grown(old: np.ndarray, fill: int = 0) -> np.ndarray:
@@ -106,8 +126,8 @@ class SlotBuffers:
             new[: old.shape[0], : old.shape[1]] = old
             return new
 
-        for name, column in self.columns.items():
-            self.columns[name] = grown(column, 1) if name in _MASKS else tree_map(grown, column)
+        for name, column in self._columns.items():
+            self._columns[name] = grown(column, 1) if name in _MASKS else tree_map(grown, column)
         self._ids, self._length = grown(self._ids), length
         if added := num_slots - len(self.cursor):
             self.cursor = np.append(self.cursor, np.full(added, self.first_row))
@@ -131,7 +151,7 @@ class SlotBuffers:
     def _put(self, at: Places, columns: Mapping[str, Tree]) -> None:
         is_slice = type(at) is not np.ndarray
         for name, values in columns.items():
-            column = self.columns.get(name)
+            column = self._columns.get(name)
             if is_slice and type(column) is np.ndarray:
                 column[at] = values
             else:
@@ -145,21 +165,28 @@ class SlotBuffers:
         self.live[slots] = True
         _write(self._ids, at, ids)
         self._put(at, {"obs": observations})
-        if masks is not None or "action_mask" in self.columns:
+        if masks is not None or "action_mask" in self._columns:
             self._put(at, {"action_mask": True if masks is None else masks})
         for (name, _), state in zip(self._memory, self._initial_memory, strict=True):
-            _write(self.columns[name], at, state)
+            _write(self._columns[name], at, state)
 
     def read(self, name: str, slots: Slots) -> Tree:
-        return _read(self.columns[name], self._open_rows(slots))
+        return _read(self._columns[name], self._open_rows(slots))
 
     def ids(self, slots: Slots) -> np.ndarray:
         return _read(self._ids, self._open_rows(slots))
 
+    def steps_taken(self, slots: Slots) -> np.ndarray:
+        """How many steps each slot's agent has taken in its episode."""
+        return self.ids(slots)[:, 0]
+
+    def has_column(self, name: str) -> bool:
+        return name in self._columns
+
     def inputs(self, slots: Slots) -> dict[str, Tree]:
-        """What the policy sees in the open rows. With `slots=None`, these may be views."""
+        """What the policy sees in the open rows. With `slots=None`, the arrays are not copies."""
         at = self._open_rows(slots)
-        inputs = {name: _read(self.columns[name], at) for name in self._input_names}
+        inputs = {name: _read(self._columns[name], at) for name in self._input_names}
         if self._acting_views:
             every = np.arange(len(self.cursor)) if slots is None else slots
             for name, view in self._acting_views.items():
@@ -168,6 +195,17 @@ class SlotBuffers:
 
     def write(self, slots: Slots, columns: Mapping[str, Tree]) -> None:
         self._put(self._open_rows(slots), columns)
+
+    def make_room_for(self, name: str, row: Tree) -> None:
+        """Widens a column that began with integers, so that it keeps this row's fractions."""
+        if name in self._columns:
+            self._columns[name] = _able_to_hold(self._columns[name], row)
+
+    def with_blanks(self, outcome: Mapping[str, Tree]) -> dict[str, Tree]:
+        """One row's outcome, with zeros for columns left out, since a reused row has old values."""
+        missing = self._columns.keys() - outcome.keys() - {*self._input_names}
+        blanks = {name: blank_rows(tree_rows(self._columns[name], 0), 1) for name in missing}
+        return {**outcome, **blanks}
 
     def close(self, slots: Slots, outcome: Mapping[str, Tree]) -> None:
         """Completes the open rows, and opens the next ones with `new_obs`."""
@@ -192,15 +230,15 @@ class SlotBuffers:
         if "new_action_mask" in outcome:
             carried["action_mask"] = outcome["new_action_mask"]
         for state_in, state_out in self._memory:
-            carried[state_in] = _read(self.columns[state_out], at)
+            carried[state_in] = _read(self._columns[state_out], at)
         self._put(following, carried)
 
     def with_unfinished_rows(self, slots: np.ndarray) -> np.ndarray:
-        """Those of `slots` whose last closed row leads to the open one."""
-        return slots[(self.cursor[slots] > self.first_row) & (self.ids(slots)[:, 0] > 0)]
+        """Those of `slots` whose last closed row is of the same episode as the open one."""
+        return slots[(self.cursor[slots] > self.first_row) & (self.steps_taken(slots) > 0)]
 
-    def amend_last_rows(self, slots: np.ndarray, name: str, values: Any) -> None:
-        self.columns[name][self.cursor[slots] - 1, slots] = values
+    def amend_last_rows(self, slots: np.ndarray, name: str, values: np.ndarray | bool) -> None:
+        self._columns[name][self.cursor[slots] - 1, slots] = values
 
     def _view(
         self, view: ViewRequirement, rows: np.ndarray, slots: np.ndarray, rows_after: np.ndarray
@@ -214,10 +252,10 @@ class SlotBuffers:
             return _read(column, shifted * len(self.cursor) + slots[:, None])
 
         if view.data_col == "obs":
-            values = gather(self.columns["obs"], shifts)
+            values = gather(self._columns["obs"], shifts)
             if (ahead := shifts > 0).any():
                 # A trajectory's last observation is stored in `new_obs` alone.
-                later = gather(self.columns["new_obs"], shifts[ahead] - 1)
+                later = gather(self._columns["new_obs"], shifts[ahead] - 1)
                 tree_map(lambda x, y: x.__setitem__((slice(None), ahead), y), values, later)
                 _zero_where(shifts > latest + 1, values)
         else:
@@ -229,18 +267,18 @@ class SlotBuffers:
         if name in ID_COLUMNS:
             return self._ids[..., ID_COLUMNS.index(name)]
         if name == "dones":
-            return self.columns["terminateds"] | self.columns["truncateds"]
-        if name not in self.columns:
+            return self._columns["terminateds"] | self._columns["truncateds"]
+        if name not in self._columns:
             raise ValueError(
                 f"A view shows `{name}`, which is not sampled. Views can show: "
-                f"{', '.join([*self.columns, *ID_COLUMNS, 'dones'])}."
+                f"{', '.join([*self._columns, *ID_COLUMNS, 'dones'])}."
             )
-        return self.columns[name]
+        return self._columns[name]
 
     def take(self, rows: np.ndarray, slots: np.ndarray) -> SampleBatch:
         """A copy of closed rows, each trajectory in order."""
         index = rows * len(self.cursor) + slots
-        columns = {name: _read(column, index) for name, column in self.columns.items()}
+        columns = {name: _read(column, index) for name, column in self._columns.items()}
         columns.update(zip(ID_COLUMNS, _read(self._ids, index).T.copy(), strict=True))
         columns["dones"] = columns["terminateds"] | columns["truncateds"]
         batch = SampleBatch.from_arrays(columns)
@@ -255,15 +293,16 @@ class SlotBuffers:
 
     def take_until(self, ends: np.ndarray) -> SampleBatch:
         """Each slot's rows before its entry in `ends`, slot by slot."""
-        if self._last_rows[0] != ends.tobytes():
+        if self._last_ends != ends.tobytes():
             counts = ends - self.first_row
             slots = np.repeat(np.arange(len(counts)), counts)
-            self._last_rows = ends.tobytes(), (positions_within(counts) + self.first_row, slots)
-        return self.take(*self._last_rows[1])
+            self._last_ends = ends.tobytes()
+            self._last_index = positions_within(counts) + self.first_row, slots
+        return self.take(*self._last_index)
 
     def episode_ends(self) -> np.ndarray:
         """For each slot, the row after its last finished episode."""
-        started = np.maximum(self.cursor - self.ids(None)[:, 0], self.first_row)
+        started = np.maximum(self.cursor - self.steps_taken(None), self.first_row)
         return np.where(self.live, started, self.cursor)
 
     def discard_until(self, ends: np.ndarray) -> None:
@@ -271,13 +310,13 @@ class SlotBuffers:
         shifts = ends - self.first_row
         self.cursor = self.cursor - shifts
         top = int(self.cursor.max())
-        source: Any
+        source: slice | tuple[np.ndarray, np.ndarray]
         if self._shared_cursor is not None and top == self.first_row:
             source = slice(self._shared_cursor - top, self._shared_cursor + 1)
         else:
             rows = np.minimum(np.arange(top + 1)[:, None] + shifts, self._length - 1)
             source = rows, np.arange(len(shifts))
-        for column in (self._ids, *self.columns.values()):
+        for column in (self._ids, *self._columns.values()):
             for leaf in (column,) if type(column) is np.ndarray else tree_leaves(column):
                 leaf[: top + 1] = leaf[source]
         self._shared_cursor = top if top == self.cursor.min() else None

@@ -1,27 +1,34 @@
 """The collector: agents' steps in, postprocessed train batches out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.data.sample_batch import SampleBatch
-from kerasrl_cb.sampling.buffers import SlotBuffers
+from kerasrl_cb.sampling.buffers import OpenRows, SlotBuffers, Slots
 from kerasrl_cb.sampling.edits import RewardWatch
 from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.sampling.protocols import SamplingPolicy
+from kerasrl_cb.sampling.tally import Tally
 from kerasrl_cb.utils.trees import Tree
 
 
 @dataclass(eq=False, slots=True)
 class Track:
-    """Where one agent's rows are. `start` is its first row not yet postprocessed."""
+    """Where one agent's rows are in the buffers.
+
+    Attributes:
+        start: its first row that is not yet postprocessed.
+        stop: the row after its last, once the agent is done.
+        reward: what it has earned since its latest action.
+        clock: the step of its episode that its latest observation belongs to.
+    """
 
     episode: Episode
-    agent_id: Any
+    agent_id: Hashable
     policy_id: str
     slot: int
     start: int
@@ -36,13 +43,17 @@ class Track:
 @dataclass(slots=True)
 class EpisodeTracks:
     episode: Episode
-    live: dict[Any, Track] = field(default_factory=dict)
+    live: dict[Hashable, Track] = field(default_factory=dict)
     ended: list[Track] = field(default_factory=list)
-    agent_indices: dict[Any, int] = field(default_factory=dict)
+    agent_indices: dict[Hashable, int] = field(default_factory=dict)
 
 
 class BatchedCollector:
-    """Takes the steps of many agents per call. `SampleCollector` adds methods for one."""
+    """Takes the steps of many agents per call. `SampleCollector` adds methods for one.
+
+    It alone writes the buffers. Envs in lockstep name their agents by slot, since each keeps its
+    own. Agents that come and go are named by their tracks.
+    """
 
     def __init__(
         self,
@@ -53,39 +64,61 @@ class BatchedCollector:
     ) -> None:
         self.policy_map = policy_map
         self.hooks = hooks
-        self.hook_arguments: dict[str, Any] = {"worker": None, "metrics_logger": None}
-        # False postprocesses a policy's whole fragment in one call, which gives the same rows.
+        self.hook_arguments: dict[str, object] = {"worker": None, "metrics_logger": None}
+        # If no hook needs single trajectories, False postprocesses a whole fragment in one call.
         self.by_trajectory = True
         self.estimate_values: Callable[[str, np.ndarray], np.ndarray] | None = self._live_values
-        self.env_steps = 0
-        self.episodes: dict[Any, EpisodeTracks] = {}
-        self.buffers: dict[str, SlotBuffers] = {}
+        self.tally = Tally(num_slots)
+        self.episodes: dict[int, EpisodeTracks] = {}
+        self._buffers: dict[str, SlotBuffers] = {}
+        self.buffers: Mapping[str, OpenRows] = self._buffers
         self._sizes = num_slots, num_timesteps
         self._processed: dict[str, list[tuple[tuple[int, int], SampleBatch]]] = {}
 
-    def buffers_of(self, policy_id: str) -> SlotBuffers:
-        if policy_id not in self.buffers:
-            self.buffers[policy_id] = SlotBuffers(self.policy_map[policy_id], *self._sizes)
-        return self.buffers[policy_id]
+    def buffers_of(self, policy_id: str) -> OpenRows:
+        return self._writable(policy_id)
+
+    def _writable(self, policy_id: str) -> SlotBuffers:
+        if policy_id not in self._buffers:
+            self._buffers[policy_id] = SlotBuffers(self.policy_map[policy_id], *self._sizes)
+        return self._buffers[policy_id]
 
     def tracks_of(self, episode: Episode) -> EpisodeTracks:
         if episode.episode_id not in self.episodes:
             self.episodes[episode.episode_id] = EpisodeTracks(episode)
         return self.episodes[episode.episode_id]
 
-    def follow(self, episode: Episode, agent_id: Any, policy_id: str, slot: int) -> Track:
-        track = Track(episode, agent_id, policy_id, slot, int(self.buffers[policy_id].cursor[slot]))
+    def follow(self, episode: Episode, agent_id: Hashable, policy_id: str, slot: int) -> Track:
+        track = Track(
+            episode, agent_id, policy_id, slot, int(self._buffers[policy_id].cursor[slot])
+        )
         self.tracks_of(episode).live[agent_id] = track
         return track
+
+    def start_slots(
+        self,
+        policy_id: str,
+        slots: np.ndarray,
+        ids: np.ndarray,
+        observations: Tree,
+        masks: np.ndarray | None,
+    ) -> None:
+        """Begins an episode in each slot. `ids` has a row of `ID_COLUMNS` per slot."""
+        self._buffers[policy_id].start(slots, ids, observations, masks)
+        self.tally.start_unwatched(slots)
+
+    def close_slots(self, policy_id: str, slots: Slots, row: Mapping[str, Tree]) -> None:
+        """Stores an action and its outcome for each slot, or for all if `slots` is None."""
+        self._buffers[policy_id].close(slots, row)
 
     def start_agents(
         self,
         policy_id: str,
-        agents: Sequence[tuple[Episode, Any]],
+        agents: Sequence[tuple[Episode, Hashable]],
         observations: Tree,
         masks: np.ndarray | None,
     ) -> list[Track]:
-        buffers = self.buffers_of(policy_id)
+        buffers = self._writable(policy_id)
         slots = buffers.free_slots(len(agents))
         ids, tracks = [], []
         for (episode, agent_id), slot in zip(agents, slots.tolist(), strict=True):
@@ -96,9 +129,13 @@ class BatchedCollector:
         buffers.start(slots, np.array(ids, np.int64), observations, masks)
         return tracks
 
+    def add_actions(self, policy_id: str, slots: np.ndarray, outputs: Mapping[str, Tree]) -> None:
+        """Stores actions whose outcomes `close_rows` will bring."""
+        self._buffers[policy_id].write(slots, outputs)
+
     def close_rows(self, policy_id: str, tracks: Sequence[Track], outcome: dict[str, Tree]) -> None:
         slots = slots_of(tracks)
-        self.buffers[policy_id].close(slots, outcome)
+        self._buffers[policy_id].close(slots, outcome)
         if np.count_nonzero(outcome["terminateds"]) or np.count_nonzero(outcome["truncateds"]):
             ended = outcome["terminateds"] | outcome["truncateds"]
             self.end_slots(policy_id, slots[ended], slots[ended & ~outcome["terminateds"]])
@@ -106,58 +143,61 @@ class BatchedCollector:
                 self.end_track(tracks[position])
 
     def end_slots(self, policy_id: str, ended: np.ndarray, truncated: np.ndarray) -> None:
-        self.bootstrap(policy_id, truncated)
-        self.buffers[policy_id].live[ended] = False
+        self._bootstrap(policy_id, truncated)
+        self._buffers[policy_id].live[ended] = False
 
     def end_track(self, track: Track) -> None:
         tracks = self.episodes[track.episode.episode_id]
-        track.stop = int(self.buffers[track.policy_id].cursor[track.slot])
+        track.stop = int(self._buffers[track.policy_id].cursor[track.slot])
         tracks.ended.append(tracks.live.pop(track.agent_id))
 
     def cut_short(self, policy_id: str, slots: np.ndarray) -> None:
         """Drops the open rows of a failed env, and truncates what came before."""
-        buffers = self.buffers[policy_id]
+        buffers = self._buffers[policy_id]
         unfinished = buffers.with_unfinished_rows(slots)
         buffers.amend_last_rows(unfinished, "truncateds", True)
         self.end_slots(policy_id, slots, unfinished)
 
     def _live_values(self, policy_id: str, slots: np.ndarray) -> np.ndarray:
-        inputs = self.buffers[policy_id].inputs(slots)
+        inputs = self._buffers[policy_id].inputs(slots)
         return self.policy_map[policy_id].action_runner.act_now(inputs)["vf_preds"]
 
-    def bootstrap(self, policy_id: str, slots: np.ndarray) -> None:
+    def _bootstrap(self, policy_id: str, slots: np.ndarray) -> None:
         """Notes the value of each open row in the closed row before it."""
         if len(slots) and self.estimate_values and self.policy_map[policy_id].has_critic:
             values = self.estimate_values(policy_id, slots)
-            self.buffers[policy_id].amend_last_rows(slots, "values_bootstrapped", values)
+            self._buffers[policy_id].amend_last_rows(slots, "values_bootstrapped", values)
 
     def end_episode(self, episode: Episode) -> None:
         if self.by_trajectory and episode.episode_id in self.episodes:
-            self.postprocess_episode(self.episodes[episode.episode_id])
+            self._postprocess_episode(self.episodes[episode.episode_id])
         self.episodes.pop(episode.episode_id, None)
 
-    def unprocessed_rows(self, track: Track) -> range:
-        cursor = self.buffers[track.policy_id].cursor
+    def _unprocessed_rows(self, track: Track) -> range:
+        cursor = self._buffers[track.policy_id].cursor
         return range(track.start, int(cursor[track.slot]) if track.stop is None else track.stop)
 
-    def postprocess_episode(self, tracks: EpisodeTracks) -> None:
+    def _postprocess_episode(self, tracks: EpisodeTracks) -> None:
         pieces = []
         for track in (*tracks.ended, *tracks.live.values()):
-            if rows := self.unprocessed_rows(track):
+            if rows := self._unprocessed_rows(track):
                 index = np.arange(rows.start, rows.stop)
-                batch = self.buffers[track.policy_id].take(index, np.full(len(rows), track.slot))
+                batch = self._buffers[track.policy_id].take(index, np.full(len(rows), track.slot))
                 pieces.append((track, batch))
         tracks.ended = []
         originals = {t.agent_id: (self.policy_map[t.policy_id], batch) for t, batch in pieces}
         for track, original in pieces:
-            # Sorted by this key, trajectories come out as from one call on the whole fragment.
+            # `release` sorts by this key, so that hooks do not change the order of the rows.
             key = (track.slot, track.start)
             track.start += original.count
             batch = self._postprocess(track, original, originals)
             self._processed.setdefault(track.policy_id, []).append((key, batch))
 
     def _postprocess(
-        self, track: Track, original: SampleBatch, originals: dict[Any, Any]
+        self,
+        track: Track,
+        original: SampleBatch,
+        originals: dict[Hashable, tuple[SamplingPolicy, SampleBatch]],
     ) -> SampleBatch:
         policy = self.policy_map[track.policy_id]
         others = originals.copy()
@@ -184,14 +224,14 @@ class BatchedCollector:
     def release(self, *, finished_only: bool = False) -> MultiAgentBatch:
         """The closed rows as train batches. `finished_only` holds back episodes in progress."""
         if not finished_only:
-            for policy_id, buffers in self.buffers.items():
+            for policy_id, buffers in self._buffers.items():
                 if self.policy_map[policy_id].has_critic:
                     live = np.flatnonzero(buffers.live)
-                    self.bootstrap(policy_id, buffers.with_unfinished_rows(live))
+                    self._bootstrap(policy_id, buffers.with_unfinished_rows(live))
             for tracks in self.episodes.values() if self.by_trajectory else ():
-                self.postprocess_episode(tracks)
+                self._postprocess_episode(tracks)
         batches = {}
-        for policy_id, buffers in self.buffers.items():
+        for policy_id, buffers in self._buffers.items():
             ends = buffers.episode_ends() if finished_only else buffers.cursor
             if self.by_trajectory:
                 pieces = sorted(self._processed.pop(policy_id, []), key=lambda piece: piece[0])
@@ -202,11 +242,10 @@ class BatchedCollector:
                 batches[policy_id] = batch
             buffers.discard_until(ends)
         self._rewind_tracks()
-        env_steps, self.env_steps = self.env_steps, 0
-        return MultiAgentBatch(batches, env_steps)
+        return MultiAgentBatch(batches, self.tally.take_env_steps())
 
     def discard(self) -> None:
-        for buffers in self.buffers.values():
+        for buffers in self._buffers.values():
             buffers.discard_until(buffers.cursor)
         self._rewind_tracks()
 
@@ -214,7 +253,7 @@ class BatchedCollector:
         for tracks in self.episodes.values():
             tracks.ended = []
             for track in tracks.live.values():
-                track.start = self.buffers[track.policy_id].first_row
+                track.start = self._buffers[track.policy_id].first_row
 
 
 def slots_of(tracks: Iterable[Track]) -> np.ndarray:

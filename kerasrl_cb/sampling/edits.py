@@ -7,7 +7,11 @@ _DERIVED = ("advantages", "value_targets")
 
 
 class RewardWatch:
-    """Made before hooks see a batch; `refresh` is called after each of them."""
+    """Recomputes advantages and value targets after a hook changes a batch's rewards.
+
+    Make it before the first hook, and call `refresh` after each. A column that the hook changed
+    itself is left as it is.
+    """
 
     def __init__(self, policy: SamplingPolicy, batch: SampleBatch) -> None:
         self._policy, self._batch = policy, batch

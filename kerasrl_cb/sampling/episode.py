@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,20 @@ import numpy as np
 from kerasrl_cb.callbacks.metrics import EpisodeSummary, as_number
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
 from kerasrl_cb.envs.base import AGENT_ID
+from kerasrl_cb.sampling.protocols import SamplingPolicy
 from kerasrl_cb.utils.trees import Tree, tree_rows
+
+Info = dict[str, Any]
+Indices = int | slice | Sequence[int] | None
+AgentIds = Hashable | Collection[Hashable]
 
 
 class AgentHistory:
     """One agent's episode so far. `rewards[i]` is all that followed `actions[i]`."""
 
-    def __init__(self, observation: Any, info: Any) -> None:
+    def __init__(self, observation: Tree, info: Info) -> None:
         self.observations, self.infos = [observation], [info]
-        self.actions: list[Any] = []
+        self.actions: list[Tree] = []
         self.rewards: list[float] = []
         self.done = False
         # The batch that the latest action came in, and this agent's row of it.
@@ -30,15 +35,15 @@ class AgentHistory:
         self.actions.append(tree_rows(outputs["env_actions"], row))
         self.rewards.append(reward)
 
-    def add_observation(self, observation: Any, info: Any) -> None:
+    def add_observation(self, observation: Tree, info: Info) -> None:
         self.observations.append(observation)
         self.infos.append(info)
 
 
-def _picked(values: list[Any], indices: Any) -> Any:
+def _picked(values: Sequence[object], indices: Indices) -> object:
     if indices is None:
         return list(values)
-    return [values[i] for i in indices] if isinstance(indices, list | tuple) else values[indices]
+    return [values[i] for i in indices] if isinstance(indices, Sequence) else values[indices]
 
 
 class Episode:
@@ -59,21 +64,21 @@ class Episode:
         self,
         episode_id: int,
         env_id: int = 0,
-        policies: Any = None,
-        choose_policy: Callable[[Any, "Episode"], str] | None = None,
+        policies: Mapping[str, SamplingPolicy] | None = None,
+        choose_policy: Callable[[Hashable, "Episode"], str] | None = None,
     ) -> None:
         self.episode_id, self.env_id = episode_id, env_id
         self.length = 0
         self.total_reward = 0.0
-        self.agent_rewards: dict[tuple[Any, str], float] = defaultdict(float)
-        self.user_data: dict[Any, Any] = {}
+        self.agent_rewards: dict[tuple[Hashable, str], float] = defaultdict(float)
+        self.user_data: dict[Hashable, Any] = {}
         self.custom_metrics: dict[str, Any] = {}
         self.hist_data: dict[str, Any] = {}
-        self.media: dict[str, Any] = {}
+        self.media: dict[str, object] = {}
         self.is_terminated = self.is_truncated = False
-        self.histories: dict[Any, AgentHistory] = {}
-        self._policies, self._choose_policy = policies, choose_policy
-        self._policy_ids: dict[Any, str] = {}
+        self.histories: dict[Hashable, AgentHistory] = {}
+        self._policies, self._choose_policy = policies or {}, choose_policy
+        self._policy_ids: dict[Hashable, str] = {}
         self._started = time.perf_counter()
         self._ended: float | None = None
 
@@ -91,7 +96,7 @@ class Episode:
         return self.episode_id
 
     @property
-    def custom_data(self) -> dict[Any, Any]:
+    def custom_data(self) -> dict[Hashable, Any]:
         return self.user_data
 
     @property
@@ -108,81 +113,83 @@ class Episode:
     def get_duration_s(self) -> float:
         return (self._ended or time.perf_counter()) - self._started
 
-    def get_agents(self) -> list[Any]:
+    def get_agents(self) -> list[Hashable]:
         return list(self.histories)
 
-    def policy_for(self, agent_id: Any = AGENT_ID) -> str:
+    def policy_for(self, agent_id: Hashable = AGENT_ID) -> str:
         """The mapping is asked once per agent per episode."""
         if agent_id not in self._policy_ids:
             choose = self._choose_policy
             self._policy_ids[agent_id] = choose(agent_id, self) if choose else DEFAULT_POLICY_ID
         return self._policy_ids[agent_id]
 
-    def _latest(self, field: str, agent_id: Any, back: int = 1) -> Any:
+    def _latest(self, field: str, agent_id: Hashable, back: int = 1) -> Any:
         if agent_id == AGENT_ID and agent_id not in self.histories and self.histories:
             raise KeyError(f"Say which agent you mean: one of {self.get_agents()}.")
         values = getattr(self.histories.get(agent_id), field, ())
         return values[-back] if len(values) >= back else None
 
-    def last_observation_for(self, agent_id: Any = AGENT_ID) -> Any:
+    def last_observation_for(self, agent_id: Hashable = AGENT_ID) -> Tree:
         return self._latest("observations", agent_id)
 
     last_raw_obs_for = last_observation_for
 
-    def last_info_for(self, agent_id: Any = AGENT_ID) -> Any:
+    def last_info_for(self, agent_id: Hashable = AGENT_ID) -> Info:
         return self._latest("infos", agent_id)
 
-    def last_action_for(self, agent_id: Any = AGENT_ID) -> Any:
+    def last_action_for(self, agent_id: Hashable = AGENT_ID) -> Tree:
         """The action as the env received it; zeros before the first."""
         return self._action(agent_id, 1)
 
-    def prev_action_for(self, agent_id: Any = AGENT_ID) -> Any:
+    def prev_action_for(self, agent_id: Hashable = AGENT_ID) -> Tree:
         return self._action(agent_id, 2)
 
-    def _action(self, agent_id: Any, back: int) -> Any:
+    def _action(self, agent_id: Hashable, back: int) -> Tree:
         action = self._latest("actions", agent_id, back)
         if action is None and self._policies:
             return tree_rows(self._policies[self.policy_for(agent_id)].action_layout.zeros(1), 0)
         return action
 
-    def last_reward_for(self, agent_id: Any = AGENT_ID) -> float:
+    def last_reward_for(self, agent_id: Hashable = AGENT_ID) -> float:
         return self._latest("rewards", agent_id) or 0.0
 
-    def prev_reward_for(self, agent_id: Any = AGENT_ID) -> float:
+    def prev_reward_for(self, agent_id: Hashable = AGENT_ID) -> float:
         return self._latest("rewards", agent_id, 2) or 0.0
 
-    def last_done_for(self, agent_id: Any = AGENT_ID) -> bool:
+    def last_done_for(self, agent_id: Hashable = AGENT_ID) -> bool:
         return agent_id in self.histories and self.histories[agent_id].done
 
-    def last_extra_action_outs_for(self, agent_id: Any = AGENT_ID) -> dict[str, Any]:
+    def last_extra_action_outs_for(self, agent_id: Hashable = AGENT_ID) -> dict[str, Tree]:
         history = self.histories[agent_id]
         outputs = tree_rows(history.outputs, history.row)
         return {name: value for name, value in outputs.items() if not name.endswith("actions")}
 
-    def rnn_state_for(self, agent_id: Any = AGENT_ID) -> list[np.ndarray]:
+    def rnn_state_for(self, agent_id: Hashable = AGENT_ID) -> list[np.ndarray]:
         outputs = self.last_extra_action_outs_for(agent_id)
         initial = self._policies[self.policy_for(agent_id)].initial_memory()
         return [outputs.get(f"state_out_{index}", state) for index, state in enumerate(initial)]
 
-    def _series(self, field: str, indices: Any, agent_ids: Any) -> Any:
+    def _series(self, field: str, indices: Indices, agent_ids: AgentIds) -> Any:
         if list(self.histories) == [AGENT_ID] and agent_ids is None:
             return _picked(getattr(self.histories[AGENT_ID], field), indices)
-        if not isinstance(agent_ids, list | tuple | set):
-            agent_ids = self.histories if agent_ids is None else [agent_ids]
-        series = {agent: getattr(self.histories[agent], field) for agent in agent_ids}
+        if isinstance(agent_ids, list | tuple | set):
+            agents = list(agent_ids)
+        else:
+            agents = self.get_agents() if agent_ids is None else [agent_ids]
+        series = {agent: getattr(self.histories[agent], field) for agent in agents}
         return {agent: _picked(values, indices) for agent, values in series.items() if values}
 
-    def get_observations(self, indices: Any = None, agent_ids: Any = None) -> Any:
+    def get_observations(self, indices: Indices = None, agent_ids: AgentIds = None) -> Any:
         """By int, list or slice over the whole episode; with several agents, a dict by agent."""
         return self._series("observations", indices, agent_ids)
 
-    def get_actions(self, indices: Any = None, agent_ids: Any = None) -> Any:
+    def get_actions(self, indices: Indices = None, agent_ids: AgentIds = None) -> Any:
         return self._series("actions", indices, agent_ids)
 
-    def get_rewards(self, indices: Any = None, agent_ids: Any = None) -> Any:
+    def get_rewards(self, indices: Indices = None, agent_ids: AgentIds = None) -> Any:
         return self._series("rewards", indices, agent_ids)
 
-    def get_infos(self, indices: Any = None, agent_ids: Any = None) -> Any:
+    def get_infos(self, indices: Indices = None, agent_ids: AgentIds = None) -> Any:
         return self._series("infos", indices, agent_ids)
 
     def summary(self) -> EpisodeSummary:
@@ -199,7 +206,7 @@ class Episode:
         )
 
 
-def _as_numbers(name: str, values: Any) -> list[Any]:
+def _as_numbers(name: str, values: object) -> list[float]:
     try:
         return np.array(values, float, ndmin=1).tolist()
     except (TypeError, ValueError):

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from kerasrl_cb.callbacks.metrics import EpisodeSummary
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, object_column
 from kerasrl_cb.envs.base import AGENT_ID, snapshot
 from kerasrl_cb.envs.single_agent import Steps
@@ -24,7 +23,6 @@ class LockstepSampler(Sampler):
         self.buffers = self.collector.buffers_of(DEFAULT_POLICY_ID)
         # A policy cloned from bare arrays does not know the env's bounds.
         self._clips_actions = not self.policy.action_layout.fits(self.env.actions)
-        self._returns = np.zeros(count)
         self._first_ids = np.zeros((count, len(ID_COLUMNS)), np.int64)
         self._first_ids[:, ID_COLUMNS.index("env_id")] = np.arange(count)
         # Episodes that exist, but whose vector env has yet to reset.
@@ -53,8 +51,9 @@ class LockstepSampler(Sampler):
         starts = self.env.start(indices) if indices else None
         if starts is not None:
             slots, started = starts.indices, starts.indices.tolist()
-            self.buffers.start(slots, self._first_ids[slots], starts.observations, starts.masks)
-            self._returns[slots] = 0.0
+            self.collector.start_slots(
+                DEFAULT_POLICY_ID, slots, self._first_ids[slots], starts.observations, starts.masks
+            )
             self._created.difference_update(started)
             self.idle = sorted(set(self.idle).difference(started))
             if starts.masks is not None and not self.worker.in_evaluation:
@@ -110,14 +109,11 @@ class LockstepSampler(Sampler):
         infos = list(map(snapshot, steps.infos)) if self.keeps_infos or self.is_watched else []
         if self.keeps_infos:
             row["infos"] = object_column(infos)
-        self.buffers.close(slots, row)
-        self.collector.env_steps += len(steps.rewards)
-        if slots is None:
-            self._returns = self._returns + steps.rewards
-        else:
-            self._returns[slots] += steps.rewards
+        self.collector.close_slots(DEFAULT_POLICY_ID, slots, row)
         if self.is_watched:
             self._update_episodes(steps, outputs, infos)
+        else:
+            self.tally.add_unwatched(slots, steps.rewards)
         if steps.any_ended:
             ended = steps.terminated | steps.truncated
             every = np.arange(len(ended)) if slots is None else slots
@@ -134,9 +130,8 @@ class LockstepSampler(Sampler):
             history = episode.histories[AGENT_ID]
             history.add_action(outputs, row, reward)
             history.add_observation(tree_rows(steps.observations, row), infos[row])
-            episode.length += 1
-            episode.total_reward += reward
-            episode.agent_rewards[AGENT_ID, DEFAULT_POLICY_ID] += reward
+            self.tally.add_step(episode)
+            self.tally.add_reward(episode, AGENT_ID, DEFAULT_POLICY_ID, reward)
             if terminated or truncated:
                 history.done = True
                 episode.finish(terminated, truncated)
@@ -152,10 +147,8 @@ class LockstepSampler(Sampler):
                 self._end_track(index)
                 self.end_episode(episode)
         else:
-            counted = ended[[i not in self.muted for i in indices]] if self.muted else ended
-            figures = self._returns[counted].tolist(), self.buffers.ids(counted)[:, 0].tolist()
-            self.worker.metrics.new_episodes += map(EpisodeSummary, *figures)
-        self.count_finished(indices)
+            lengths = self.buffers.steps_taken(ended)
+            self.count_finished(indices, self.tally.unwatched_summaries(ended, lengths))
 
     def _end_track(self, index: int) -> None:
         if (episode := self.episodes[index]) is not None:
@@ -169,7 +162,7 @@ class LockstepSampler(Sampler):
         return self._actor.values(self.buffers.inputs(None), steady=True)[slots]
 
     def _steps_into_episode(self, index: int) -> int:
-        return int(self.buffers.ids(None)[index, 0]) if self.buffers.live[index] else 0
+        return int(self.buffers.steps_taken(None)[index]) if self.buffers.live[index] else 0
 
     def _abandon(self, index: int) -> None:
         self._created.discard(index)

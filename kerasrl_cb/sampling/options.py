@@ -1,18 +1,19 @@
 """`WorkerOptions`: all that a worker needs to know about a run, here or on another machine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    env: Any
-    env_config: dict[str, Any]
+    # An id, a function, a class or an instance: only `open_envs` looks inside.
+    env: object
+    env_config: Mapping[str, object]
     num_envs: int | None
     default_num_envs: int
     num_workers: int = 0
     restart_failed_envs: bool = False
     no_done_at_end: bool = False
     in_evaluation: bool = False
-    # Whether a callback, perhaps on the driver, looks at whole batches and so at their `infos`.
+    # Whether to keep `infos` in the batches, because a callback here or on the driver sees them.
     shows_batches: bool = False

@@ -1,7 +1,6 @@
 """`SampleCollector`: the collector with RLlib's one-agent methods, for users' own loops."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -9,7 +8,7 @@ import tensorflow as tf
 from kerasrl_cb.callbacks.binding import Hooks, flatten_callbacks
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
-from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, object_column, wide_enough
+from kerasrl_cb.data.sample_batch import SampleBatch, Seed, object_column
 from kerasrl_cb.data.sequences import sequence_dataset
 from kerasrl_cb.envs.base import reward_array, snapshot
 from kerasrl_cb.sampling.buffers import ID_COLUMNS
@@ -20,9 +19,10 @@ from kerasrl_cb.sampling.collector import (
     slots_of,
 )
 from kerasrl_cb.sampling.episode import Episode
+from kerasrl_cb.sampling.protocols import SamplingPolicy
 from kerasrl_cb.spaces.masks import stack_masks
 from kerasrl_cb.utils import arguments
-from kerasrl_cb.utils.trees import Tree, tree_map, tree_rows
+from kerasrl_cb.utils.trees import Tree, tree_map
 
 _KEPT_BY_COLLECTOR = {*ID_COLUMNS, "obs", "dones", "agent_id", "action_mask"}
 
@@ -40,8 +40,8 @@ class SampleCollector(BatchedCollector):
 
     def __init__(
         self,
-        policy_map: Mapping[str, Any],
-        callbacks: Any = None,
+        policy_map: Mapping[str, SamplingPolicy],
+        callbacks: object = None,
         num_agents: int = 100,
         num_timesteps: int | None = None,
         time_major: bool = False,
@@ -58,22 +58,22 @@ class SampleCollector(BatchedCollector):
         # By policy, the live agents in the order of their latest observations.
         self._waiting: dict[str, dict[Track, None]] = {}
 
-    def _policy(self, policy_id: str) -> Any:
+    def _policy(self, policy_id: str) -> SamplingPolicy:
         if policy_id not in self.policy_map:
             advice = arguments.suggestion(policy_id, self.policy_map)
             raise ValueError(f"`policy_map` has no policy {policy_id!r}. {advice}")
-        policy: Any = self.policy_map[policy_id]
+        policy = self.policy_map[policy_id]
         policy.require_built()
         return policy
 
     def add_init_obs(
         self,
         episode_id: int,
-        agent_id: Any,
+        agent_id: Hashable,
         env_id: int,
         policy_id: str,
-        obs: Any,
-        action_mask: Any = None,
+        obs: object,
+        action_mask: object = None,
     ) -> None:
         """An agent's first observation, and its mask if that came in `info`."""
         policy = self._policy(policy_id)
@@ -91,11 +91,11 @@ class SampleCollector(BatchedCollector):
     def add_action_reward_next_obs(
         self,
         episode_id: int,
-        agent_id: Any,
+        agent_id: Hashable,
         env_id: int,
         policy_id: str,
         agent_done: bool,
-        values: Mapping[str, Any],
+        values: Mapping[str, Tree],
     ) -> None:
         """One step of one agent.
 
@@ -120,15 +120,13 @@ class SampleCollector(BatchedCollector):
         # The env has stepped when some agent gets ahead of the episode's clock.
         episode = track.episode
         track.clock = max(track.clock + 1, episode.length)
-        self.env_steps += track.clock - episode.length
+        if track.clock > episode.length:
+            self.tally.add_step(episode)
         self._agent_steps += 1
-        episode.length = track.clock
-        reward = row["rewards"].item()
-        episode.total_reward += reward
-        episode.agent_rewards[agent_id, policy_id] += reward
+        self.tally.add_reward(episode, agent_id, policy_id, row["rewards"].item())
 
-    def _row(self, track: Track, done: bool, values: Mapping[str, Any]) -> dict[str, Tree]:
-        policy, buffers = self.policy_map[track.policy_id], self.buffers[track.policy_id]
+    def _row(self, track: Track, done: bool, values: Mapping[str, Tree]) -> dict[str, Tree]:
+        policy, buffers = self.policy_map[track.policy_id], self._buffers[track.policy_id]
         given = {name: value for name, value in values.items() if name not in _KEPT_BY_COLLECTOR}
         truncated = bool(given.pop("truncateds", False))
         terminated = bool(given.pop("terminateds", False)) or (done and not truncated)
@@ -145,22 +143,18 @@ class SampleCollector(BatchedCollector):
         else:
             row["new_obs"] = policy.observation_layout.stack([new_obs])
         info = given.pop("infos", None)
-        if info is not None or "infos" in buffers.columns:
+        if info is not None or buffers.has_column("infos"):
             row["infos"] = object_column([snapshot(info or {})])
         mask = given.pop("new_action_mask", (info or {}).get("action_mask"))
-        if mask is not None or "action_mask" in buffers.columns:
+        if mask is not None or buffers.has_column("action_mask"):
             row["new_action_mask"] = stack_masks([mask], policy.action_layout)
         if "sampled_actions" in given:
             given["env_actions"], given["actions"] = given["actions"], given.pop("sampled_actions")
         for name, value in given.items():
             row[name] = _as_row(value)
-            if name in buffers.columns and name != "actions":
-                buffers.columns[name] = _able_to_hold(buffers.columns[name], row[name])
-        # Rows are reused, so a column that is left out must not keep an earlier value.
-        for name in buffers.columns.keys() - row.keys() - {"obs", "action_mask"}:
-            if "state_in" not in name:
-                row[name] = blank_rows(tree_rows(buffers.columns[name], 0), 1)
-        return row
+            if name != "actions":
+                buffers.make_room_for(name, row[name])
+        return buffers.with_blanks(row)
 
     def get_inference_input_dict(self, policy_id: str) -> SampleBatch:
         """A row for each live agent of the policy, in the order of their latest observations.
@@ -170,20 +164,20 @@ class SampleCollector(BatchedCollector):
         """
         self._policy(policy_id)
         tracks = list(self._waiting.get(policy_id, ()))
-        buffers, slots = self.buffers_of(policy_id), slots_of(tracks)
+        buffers, slots = self._writable(policy_id), slots_of(tracks)
         ids = dict(zip(ID_COLUMNS, buffers.ids(slots).T, strict=True))
         agent_ids = object_column([track.agent_id for track in tracks])
         return SampleBatch.from_arrays({**buffers.inputs(slots), **ids, "agent_id": agent_ids})
 
-    def postprocess_trajectories_so_far(self, episode: Any = None) -> None:
+    def postprocess_trajectories_so_far(self, episode: Episode | int | None = None) -> None:
         """Postprocesses the new rows of one episode, given as an id or an object, or of all."""
         episode_id = getattr(episode, "episode_id", episode)
         for key in list(self.episodes) if episode is None else self.episodes.keys() & {episode_id}:
             tracks = self.episodes[key]
-            for policy_id in self.buffers:
+            for policy_id in self._buffers:
                 own = (t for t in tracks.live.values() if t.policy_id == policy_id)
-                self.bootstrap(policy_id, slots_of(filter(self.unprocessed_rows, own)))
-            self.postprocess_episode(tracks)
+                self._bootstrap(policy_id, slots_of(filter(self._unprocessed_rows, own)))
+            self._postprocess_episode(tracks)
             if not tracks.live:
                 del self.episodes[key]
 
@@ -192,8 +186,8 @@ class SampleCollector(BatchedCollector):
         for track in list(
             self.episodes[episode_id].live.values() if episode_id in self.episodes else ()
         ):
-            buffers, slots = self.buffers[track.policy_id], slots_of([track])
-            if buffers.ids(slots)[0, 0] > 0:
+            buffers, slots = self._buffers[track.policy_id], slots_of([track])
+            if buffers.steps_taken(slots)[0] > 0:
                 raise missing_last_observation(track)
             self.cut_short(track.policy_id, slots)
             self.end_track(track)
@@ -203,11 +197,11 @@ class SampleCollector(BatchedCollector):
         every = (
             t for tracks in self.episodes.values() for t in (*tracks.ended, *tracks.live.values())
         )
-        return any(map(self.unprocessed_rows, every))
+        return any(map(self._unprocessed_rows, every))
 
     def total_env_steps(self) -> int:
         """Env steps since the last batch. One counts once, however many agents act in it."""
-        return self.env_steps
+        return self.tally.env_steps
 
     def total_agent_steps(self) -> int:
         return self._agent_steps
@@ -223,9 +217,9 @@ class SampleCollector(BatchedCollector):
         self,
         batch_size: int | None = None,
         shuffle: bool = False,
-        seed: Any = None,
+        seed: Seed = None,
         policy_id: str | None = None,
-    ) -> Any:
+    ) -> tf.data.Dataset | dict[str, tf.data.Dataset]:
         """`get_multi_agent_batch_and_reset` as a `tf.data.Dataset` of minibatches.
 
         With rows of several policies, the result is a dict of datasets, unless `policy_id` picks
@@ -250,11 +244,3 @@ class SampleCollector(BatchedCollector):
 
 def _as_row(value: Tree) -> Tree:
     return tree_map(_as_row, value) if isinstance(value, (dict, tuple)) else np.array([value])
-
-
-def _able_to_hold(column: Tree, row: Tree) -> Tree:
-    if type(column) is not np.ndarray:
-        return tree_map(_able_to_hold, column, row)
-    if row.shape[1:] != column.shape[2:]:
-        raise ValueError(f"A value of shape {row.shape[1:]} follows ones of {column.shape[2:]}.")
-    return wide_enough(column, row)

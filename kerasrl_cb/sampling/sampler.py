@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kerasrl_cb.callbacks.binding import Hooks
+from kerasrl_cb.callbacks.metrics import EpisodeSummary
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.sampling.collector import BatchedCollector
 from kerasrl_cb.sampling.episode import Episode
@@ -29,6 +30,7 @@ class Sampler:
         self.policy_map = worker.policy_map
         self.collector = BatchedCollector(self.policy_map, worker.hooks, num_slots, num_timesteps)
         self.collector.hook_arguments = {"worker": worker, "metrics_logger": worker.metrics_logger}
+        self.tally = self.collector.tally
         self.explore = True
         self.keeps_infos = False
         self.episodes: list[Episode | None] = [None] * self.env.num_envs
@@ -94,7 +96,7 @@ class Sampler:
         finished_before = self._num_finished
         for _ in range(length):
             self._advance()
-        while not self.collector.env_steps:
+        while not self.tally.env_steps:
             self._advance()
         if complete_episodes and self.env.can_pause:
             self._play_until(lambda: len(self.idle) == self.env.num_envs, may_start=False)
@@ -147,11 +149,16 @@ class Sampler:
                 arguments["prev_episode_chunks"] = []
             self.hooks.fire(name, arguments)
 
-    def count_finished(self, indices: list[int]) -> None:
+    def count_finished(self, indices: list[int], summaries: list[EpisodeSummary]) -> None:
+        """Reports the episodes that ended in these envs, and leaves the envs idle."""
         self.idle += indices
-        counted = [index for index in indices if index not in self.muted] if self.muted else indices
-        self._num_finished += len(counted)
-        for index in counted if self._quotas or self._faults else ():
+        if self.muted:
+            counted = [index not in self.muted for index in indices]
+            indices = list(itertools.compress(indices, counted))
+            summaries = list(itertools.compress(summaries, counted))
+        self.worker.metrics.new_episodes += summaries
+        self._num_finished += len(indices)
+        for index in indices if self._quotas or self._faults else ():
             self._faults.pop(index, None)
             if self._quotas:
                 self._quotas[index] -= 1
@@ -160,8 +167,7 @@ class Sampler:
         index = episode.env_id
         self.collector.end_episode(episode)
         self.fire("on_episode_end", index, episode)
-        if index not in self.muted:
-            self.worker.metrics.new_episodes.append(episode.summary())
+        self.count_finished([index], [episode.summary()])
         self.episodes[index] = None
 
     def handle_faults(self, faults: dict[int, Exception]) -> None:
