@@ -22,6 +22,7 @@ import psutil
 
 from benchmarks.harness import Results, run_module
 from benchmarks.workloads import WORKLOADS, make_env
+from kerasrl_cb.remote.replicas import Mirror
 
 TURNS = 9
 
@@ -161,11 +162,7 @@ def workers() -> Any:
                 "steps_per_second": statistics.median(r["steps_per_second"] for r in results),
                 "learn_seconds": statistics.median(r["timers"]["learn_time_s"] for r in results),
                 "empty_trip_seconds": timeit.timeit(run.workers.sync_weights, number=20) / 20,
-                "bytes_out": len(
-                    cloudpickle.dumps(
-                        policy.replica_update(lambda value, _: cloudpickle.dumps(value))
-                    )
-                ),
+                "bytes_out": len(cloudpickle.dumps(Mirror(policy).update())),
                 "bytes_in_per_row": len(cloudpickle.dumps(run.workers.collect(64, False)))
                 / (128 * count),
             }

@@ -19,16 +19,17 @@ from kerasrl_cb.data.returns import compute_advantages
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, Postprocessing, SampleBatch
 from kerasrl_cb.data.views import ViewRequirement
 from kerasrl_cb.envs.base import BaseEnv, EnvContext
+from kerasrl_cb.learning import schedules
 from kerasrl_cb.networks.inputs import Inputs
-from kerasrl_cb.policy import mixins, schedules
+from kerasrl_cb.policy import mixins
 from kerasrl_cb.policy.multi_agent import MultiAgentPolicy
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import Setting
 from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.sampling.sample_collector import SampleCollector
 from kerasrl_cb.sampling.worker import RolloutWorker
 from kerasrl_cb.training.algorithm import Algorithm
 from kerasrl_cb.training.plots import plot_history
+from kerasrl_cb.utils.config import Setting
 
 EpisodeV2 = Episode
 

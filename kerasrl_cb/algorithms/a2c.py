@@ -1,14 +1,18 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. (2016)."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
-from kerasrl_cb.algorithms.pg import policy_gradient_loss
+from kerasrl_cb.learning.losses import clones_recorded_data
+from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import EntropyCoeffSchedule, ValueNetworkMixin
-from kerasrl_cb.policy.stochastic import ADVANTAGE_SETTINGS, MEMORY_SETTINGS, StochasticPolicy
+from kerasrl_cb.policy.stochastic import (
+    ADVANTAGE_SETTINGS,
+    MEMORY_SETTINGS,
+    StochasticPolicy,
+    policy_gradient_loss,
+)
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -29,9 +33,10 @@ class A2C(EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolicy):
         "normalize_rewards": True,
     }
 
-    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+    @clones_recorded_data
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """-A log π + c (V - target)² - α H"""
         batch = self.as_inputs(batch)
-        loss, stats = policy_gradient_loss(self, batch)
+        loss, stats = policy_gradient_loss(self, batch, self.entropy_coeff)
         stats["vf_loss"] = self.value_loss(batch)
         return loss + self.config["vf_loss_coeff"] * stats["vf_loss"], stats

@@ -1,10 +1,10 @@
 """Behaviour cloning."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
+from kerasrl_cb.learning.losses import cloning_loss
+from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.settings import MINIBATCH_SETTINGS
 from kerasrl_cb.policy.stochastic import StochasticPolicy
@@ -20,14 +20,9 @@ class BC(StochasticPolicy):
     ```
     """
 
-    learns_from_rewards = False
+    _needs_recorded_data = True
     settings = {"minibatch_size": MINIBATCH_SETTINGS["minibatch_size"], "lr": 1e-3}
 
-    def prepare_run(self, samples: bool) -> None:
-        if samples:
-            raise ValueError("BC learns from recorded data, not in an env. For an env, use PPO.")
-        super().prepare_run(samples)
-
-    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """-log π"""
-        return self.cloning_loss(batch)
+        return cloning_loss(self, self.as_inputs(batch))

@@ -1,23 +1,23 @@
 """Deep Q-learning (Mnih et al., 2015)."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import keras
 import tensorflow as tf
 from gymnasium import spaces
 
+from kerasrl_cb.learning.coefficients import Coefficient
+from kerasrl_cb.learning.protocols import Stats
+from kerasrl_cb.learning.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.networks.distributions import masked
 from kerasrl_cb.networks.exploration import EpsilonGreedy
 from kerasrl_cb.networks.inputs import Inputs, one_hot
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.schedules import PiecewiseSchedule, check_points
-from kerasrl_cb.policy.settings import Setting
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import boolean, fraction
+from kerasrl_cb.utils.config import Setting
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -38,7 +38,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
             boolean,
         ),
         "dueling": Setting(
-            True, "Learn a value and advantages apart (Wang et al., 2016).", boolean
+            True, "Learn a value and advantages apart (Wang et al., 2016).", boolean, fixed=True
         ),
         "epsilon_schedule": Setting(
             ((0, 1.0), (10_000, 0.02)),
@@ -52,24 +52,23 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         "target_network_update_freq": 250,
     }
 
-    def check_spaces(self, observations: Layout, actions: Layout) -> None:
+    def _check_spaces(self, observations: Layout, actions: Layout) -> None:
         if not isinstance(actions.space, spaces.Discrete):
             raise ValueError(
                 f"DQN needs a Discrete action space, not {actions.space}. PPO serves any, and SAC "
                 "and TD3 serve a bounded Box."
             )
 
-    def add_mixin_weights(self) -> None:
-        super().add_mixin_weights()
-        self._epsilon_schedule = PiecewiseSchedule(self.config["epsilon_schedule"])
-        self.epsilon = self.add_scalar("epsilon", self._epsilon_schedule(0))
-
-    def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
-        super().on_global_var_update(global_vars)
-        self.follow_schedule(self.epsilon, self._epsilon_schedule)
-
-    def reported_coefficients(self) -> dict[str, Any]:
-        return super().reported_coefficients() | {"cur_epsilon": self.epsilon}
+    def _add_coefficients(self) -> None:
+        super()._add_coefficients()
+        self.epsilon = epsilon = self.add_scalar("epsilon", 0.0)
+        coefficient = Coefficient(
+            ("epsilon_schedule",),
+            lambda: PiecewiseSchedule(self.config["epsilon_schedule"]),
+            lambda: [epsilon],
+            report=lambda: epsilon,
+        )
+        self._add_coefficient("cur_epsilon", coefficient)
 
     def build_networks(self) -> None:
         outputs = self.action_size + self.config["dueling"]
@@ -96,16 +95,15 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
 
     def action_distribution(self, inputs: Inputs) -> EpsilonGreedy:
         inputs = self.as_inputs(inputs)
-        return EpsilonGreedy(
-            self.q_values(self.q_network, inputs), inputs.action_mask, self.epsilon.value
-        )
+        q_values = self._in_env_units(self.q_values(self.q_network, inputs))
+        return EpsilonGreedy(q_values, inputs.action_mask, self.epsilon.value)
 
     def _pick(self, q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(
             q_values * one_hot(tf.cast(actions, tf.int32), self.action_size), axis=1
         )
 
-    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """½ (Q(s, a) - r - γⁿ Q_target(s', a'))², where a' is the best allowed action.
 
         The Huber loss, or a `grad_clip` that most updates reach, would play down the few terminal
@@ -122,4 +120,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         errors = q - self.td_targets(batch, self._pick(next_q, best))
 
         loss = batch.mean(batch.get("weights", 1.0) * 0.5 * errors * errors)
-        return loss, {"mean_q": batch.mean(q), "td_error": errors}
+        return loss, {
+            "mean_q": self._in_env_units(batch.mean(q)),
+            "td_error": self._in_env_units(errors),
+        }

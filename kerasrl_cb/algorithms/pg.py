@@ -1,35 +1,30 @@
 """REINFORCE (Williams, 1992)."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
 from kerasrl_cb.data.returns import add_advantages
 from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.learning.losses import clones_recorded_data
+from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import EntropyCoeffSchedule
-from kerasrl_cb.policy.settings import Setting
-from kerasrl_cb.policy.stochastic import ADVANTAGE_SETTINGS, MEMORY_SETTINGS, StochasticPolicy
+from kerasrl_cb.policy.stochastic import (
+    ADVANTAGE_SETTINGS,
+    MEMORY_SETTINGS,
+    StochasticPolicy,
+    policy_gradient_loss,
+)
+from kerasrl_cb.utils.config import Setting
 
 
-def _whole_episodes(name: str, mode: Any) -> str:
+def _whole_episodes(name: str, mode: object) -> str:
     if mode != "complete_episodes":
         raise ValueError(
             f"PG has no critic to value the rest of a cut episode, so `{name}` must be "
             f'"complete_episodes", not {mode!r}. A2C and PPO can learn from fragments.'
         )
-    return mode
-
-
-def policy_gradient_loss(policy: Any, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
-    """-A log π - α H"""
-    distribution = policy.action_distribution(batch)
-    stats = batch.means(
-        policy_loss=-policy.advantages_of(batch) * distribution.log_prob(batch["actions"]),
-        entropy=distribution.entropy(),
-    )
-    return stats["policy_loss"] - policy.entropy_coeff * stats["entropy"], stats
+    return "complete_episodes"
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -55,5 +50,6 @@ class PG(EntropyCoeffSchedule, StochasticPolicy):
         """Without a critic, a row's advantage is its discounted return."""
         return add_advantages(batch, self.config["gamma"], 1.0)
 
-    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
-        return policy_gradient_loss(self, self.as_inputs(batch))
+    @clones_recorded_data
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
+        return policy_gradient_loss(self, self.as_inputs(batch), self.entropy_coeff)

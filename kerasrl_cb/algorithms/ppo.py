@@ -1,15 +1,21 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
+from kerasrl_cb.learning.losses import clones_recorded_data
+from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import EntropyCoeffSchedule, KLCoeffMixin, ValueNetworkMixin
-from kerasrl_cb.policy.settings import MINIBATCH_SETTINGS, Setting
-from kerasrl_cb.policy.stochastic import ADVANTAGE_SETTINGS, MEMORY_SETTINGS, StochasticPolicy
+from kerasrl_cb.policy.settings import MINIBATCH_SETTINGS
+from kerasrl_cb.policy.stochastic import (
+    ADVANTAGE_SETTINGS,
+    MEMORY_SETTINGS,
+    StochasticPolicy,
+    advantages_of,
+)
 from kerasrl_cb.utils.arguments import positive
+from kerasrl_cb.utils.config import Setting
 
 # exp() of more would overflow, and turn one far-off row into a NaN for all.
 _MAX_LOG_RATIO = 20.0
@@ -37,13 +43,14 @@ class PPO(KLCoeffMixin, EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolic
         "normalize_rewards": True,
     }
 
-    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+    @clones_recorded_data
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """-min(ρA, clip(ρ, 1 ± ε)A) + β KL(old ‖ new) + c (V - target)² - α H; ρ = π / π_old"""
         batch = self.as_inputs(batch)
         distribution = self.action_distribution(batch)
         log_ratio = distribution.log_prob(batch["actions"]) - batch["action_logp"]
         ratio = tf.exp(tf.minimum(log_ratio, _MAX_LOG_RATIO))
-        advantages, clip = self.advantages_of(batch), self.config["clip_param"]
+        advantages, clip = advantages_of(batch), self.config["clip_param"]
         clipped = tf.clip_by_value(ratio, 1.0 - clip, 1.0 + clip)
 
         stats = batch.means(

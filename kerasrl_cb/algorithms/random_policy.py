@@ -1,14 +1,15 @@
 """`RandomPolicy`: a baseline, an opponent, and the smallest scripted policy."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import keras
 import numpy as np
 
 from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.sampling.protocols import Actions
 from kerasrl_cb.spaces.layout import MASK_KEY, Leaf
 from kerasrl_cb.spaces.masks import flat_mask
-from kerasrl_cb.utils.trees import tree_length, tree_like
+from kerasrl_cb.utils.trees import Tree, tree_length, tree_like
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -17,14 +18,14 @@ class RandomPolicy(Policy):
 
     def compute_actions(  # type: ignore[override]
         self,
-        obs_batch: Any,
-        state_batches: Any = None,
+        obs_batch: Tree,
+        state_batches: object = None,
         explore: bool = True,
         *,
-        action_mask: Any = None,
-        **_: Any,
-    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
-        inputs, layout = self.checked_inputs(obs_batch, action_mask), self.action_layout
+        action_mask: Tree = None,
+        **_: object,
+    ) -> Actions:
+        inputs, layout = self._predictor.checked_inputs(obs_batch, action_mask), self.action_layout
         count = tree_length(inputs["obs"])
         allowed = inputs.get(MASK_KEY, np.ones((count, sum(layout.choices)), bool))
         if self.observation_layout.has_mask:
@@ -36,7 +37,9 @@ class RandomPolicy(Policy):
         extra = {"action_logp": np.sum(log_probs, axis=0, dtype=np.float32)}
         return layout.clip(tree_like(layout.tree, actions)), [], extra
 
-    def _draw(self, leaf: Leaf, count: int, masks: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(
+        self, leaf: Leaf, count: int, masks: Iterator[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Actions, and their log-probability in the terms that a learning policy would use."""
         shape, generator = (count, *leaf.shape), self.generator
         if leaf.is_categorical:

@@ -1,17 +1,16 @@
 """Soft actor-critic (Haarnoja et al., 2018), and its discrete form (Christodoulou, 2019)."""
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from kerasrl_cb.learning.protocols import Columns, Stats
 from kerasrl_cb.networks.distributions import Categorical, Distribution, masked
 from kerasrl_cb.networks.exploration import SquashedGaussian
 from kerasrl_cb.networks.inputs import Inputs, one_hot
-from kerasrl_cb.policy.settings import Setting
 from kerasrl_cb.policy.twin_critics import (
     TwinCriticPolicy,
     climbing,
@@ -20,6 +19,7 @@ from kerasrl_cb.policy.twin_critics import (
 )
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import number, optional, positive
+from kerasrl_cb.utils.config import Setting
 
 _DISCRETE_ENTROPY_SHARE = 0.4
 # Per row: each critic's Q(s, a), the soft V(s'), the actor's Q(s, π), and its entropy.
@@ -37,7 +37,7 @@ class SAC(TwinCriticPolicy):
 
     settings = {
         "initial_alpha": Setting(
-            1.0, "First temperature: the reward for a nat of entropy.", positive
+            1.0, "First temperature: the reward for a nat of entropy.", positive, fixed=True
         ),
         "target_entropy": Setting(
             None,
@@ -49,36 +49,38 @@ class SAC(TwinCriticPolicy):
     }
 
     @property
-    def is_discrete(self) -> bool:
+    def _is_discrete(self) -> bool:
         return isinstance(self.action_layout.space, spaces.Discrete)
 
-    def check_spaces(self, observations: Layout, actions: Layout) -> None:
+    def _check_spaces(self, observations: Layout, actions: Layout) -> None:
         if not isinstance(actions.space, spaces.Discrete):
             require_bounded_boxes(
                 "SAC", actions, "It serves one Discrete, or float Boxes; PPO serves any."
             )
 
-    def add_mixin_weights(self) -> None:
-        super().add_mixin_weights()
-        self.log_alpha = self.add_scalar(
-            "log_alpha", math.log(self.config["initial_alpha"]), trainable=True
-        )
+    def _add_coefficients(self) -> None:
+        super()._add_coefficients()
+        self.log_alpha = self.add_scalar("log_alpha", 0.0, trainable=True)
+
+    def _complete_networks(self) -> None:
+        super()._complete_networks()
+        self.log_alpha.assign(math.log(self.config["initial_alpha"]))
 
     def build_networks(self) -> None:
         size = self.action_size
         self.policy_network = self.make_network(
-            size if self.is_discrete else 2 * size, gain=None, name="policy"
+            size if self._is_discrete else 2 * size, gain=None, name="policy"
         )
-        self.build_critics(size if self.is_discrete else 1, takes_actions=not self.is_discrete)
+        self._build_critics(size if self._is_discrete else 1, takes_actions=not self._is_discrete)
 
     def action_distribution(self, inputs: Inputs) -> Distribution:
         inputs = self.as_inputs(inputs)
-        if self.is_discrete:
+        if self._is_discrete:
             return self.make_distribution(self.policy_network(inputs), inputs)
         return SquashedGaussian(self.action_layout, self.policy_network(inputs))
 
-    def loss_noise(self, count: int, generator: np.random.Generator) -> dict[str, Any]:
-        if self.is_discrete:
+    def loss_noise(self, count: int, generator: np.random.Generator) -> Columns:
+        if self._is_discrete:
             return {}
         return {"noise": generator.standard_normal((count, 2, self.action_size), np.float32)}
 
@@ -87,7 +89,7 @@ class SAC(TwinCriticPolicy):
             distribution = SquashedGaussian(self.action_layout, self.policy_network(inputs))
             return distribution.reparameterized(batch["noise"][:, draw])
 
-        q = self.recorded_q(batch)
+        q = self._recorded_q(batch)
         next_actions, next_log_prob = sampled(batch.following, 0)
         next_q = lowest(self.target_critics, batch.following, next_actions)[:, 0]
         actions, log_prob = sampled(batch, 1)
@@ -111,10 +113,10 @@ class SAC(TwinCriticPolicy):
         q = [tf.reduce_sum(values * taken, axis=1) for values in (first, second)]
         return q, next_q + alpha * next_entropy, *expected(batch, tf.minimum(first, second))
 
-    def _target_entropy(self, batch: Inputs) -> Any:
+    def _target_entropy(self, batch: Inputs) -> float | tf.Tensor:
         if self.config["target_entropy"] is not None:
             return self.config["target_entropy"]
-        if not self.is_discrete:
+        if not self._is_discrete:
             return -float(self.action_size)
         mask = batch.usable_action_mask
         options = (
@@ -122,7 +124,7 @@ class SAC(TwinCriticPolicy):
         )
         return _DISCRETE_ENTROPY_SHARE * tf.math.log(options)
 
-    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """The sum of three losses, each of which moves only its own weights.
 
         critics: ½ (Q - r - γⁿ (min Q_target(s', a') + α H'))², for both
@@ -131,9 +133,9 @@ class SAC(TwinCriticPolicy):
         """
         batch = self.as_inputs(batch)
         alpha = tf.stop_gradient(tf.exp(self.log_alpha.value))
-        terms = self._discrete_terms if self.is_discrete else self._continuous_terms
+        terms = self._discrete_terms if self._is_discrete else self._continuous_terms
         q, next_values, actor_q, entropy = terms(batch, alpha)
-        stats = self.critic_stats(batch, q, next_values) | batch.means(
+        stats = self._critic_stats(batch, q, next_values) | batch.means(
             actor_loss=-(actor_q + alpha * entropy),
             alpha_loss=self.log_alpha * tf.stop_gradient(entropy - self._target_entropy(batch)),
             entropy=entropy,

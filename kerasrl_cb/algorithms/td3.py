@@ -1,15 +1,13 @@
 """Twin delayed deep deterministic policy gradients (Fujimoto et al., 2018)."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.learning.protocols import Columns, Stats
 from kerasrl_cb.networks.exploration import NoisyAction
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.networks.network import Network
-from kerasrl_cb.policy.settings import Setting
 from kerasrl_cb.policy.twin_critics import (
     TwinCriticPolicy,
     climbing,
@@ -18,6 +16,7 @@ from kerasrl_cb.policy.twin_critics import (
 )
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import non_negative, positive_count
+from kerasrl_cb.utils.config import Setting
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -42,7 +41,7 @@ class TD3(TwinCriticPolicy):
         "lr": 1e-3,
     }
 
-    def check_spaces(self, observations: Layout, actions: Layout) -> None:
+    def _check_spaces(self, observations: Layout, actions: Layout) -> None:
         require_bounded_boxes(
             "TD3", actions, "It serves float Boxes; DQN serves a Discrete, and PPO any."
         )
@@ -52,7 +51,7 @@ class TD3(TwinCriticPolicy):
         self.target_policy_network = self.make_network(
             self.action_size, gain=None, name="target_policy"
         )
-        self.build_critics(1, takes_actions=True)
+        self._build_critics(1, takes_actions=True)
 
     def target_pairs(self) -> list[tuple[Network, Network]]:
         return [(self.policy_network, self.target_policy_network), *super().target_pairs()]
@@ -61,10 +60,10 @@ class TD3(TwinCriticPolicy):
         actions = tf.tanh(self.policy_network(self.as_inputs(inputs)))
         return NoisyAction(self.action_layout, actions, self.config["exploration_noise"])
 
-    def loss_noise(self, count: int, generator: np.random.Generator) -> dict[str, Any]:
+    def loss_noise(self, count: int, generator: np.random.Generator) -> Columns:
         return {"noise": generator.standard_normal((count, self.action_size), np.float32)}
 
-    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, dict[str, Any]]:
+    def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """critics: ½ (Q - r - γⁿ min Q_target(s', μ_target(s') + noise))²; actor: -Q₁(s, μ(s))"""
         batch = self.as_inputs(batch)
         limit = self.config["target_noise_clip"]
@@ -73,7 +72,7 @@ class TD3(TwinCriticPolicy):
         next_q = lowest(
             self.target_critics, batch.following, tf.clip_by_value(next_actions, -1.0, 1.0)
         )
-        stats = self.critic_stats(batch, self.recorded_q(batch), next_q[:, 0])
+        stats = self._critic_stats(batch, self._recorded_q(batch), next_q[:, 0])
 
         actions = tf.tanh(self.policy_network(batch))
         stats["actor_loss"] = -batch.mean(
@@ -81,7 +80,7 @@ class TD3(TwinCriticPolicy):
         )
         return stats["critic_loss"] + stats["actor_loss"], stats
 
-    def train_step(self, minibatch: Inputs) -> dict[str, Any]:
+    def train_step(self, minibatch: Inputs) -> Stats:
         minibatch = self.as_inputs(minibatch, training=True)
         critics = [variable for critic in self.critics for variable in critic.trainable_variables]
         # Each branch gets a copy, since the tensors that inputs cache cannot leave a branch.

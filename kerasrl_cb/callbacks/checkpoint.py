@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 
@@ -20,6 +21,8 @@ _BEST_VALUES = "checkpoint-best-values.npz"
 def _saved_attributes(callback: Any) -> list[str]:
     if isinstance(callback, keras.callbacks.History):
         return ["history", "epoch"]
+    if isinstance(callback, keras.callbacks.SwapEMAWeights):
+        return private_keras.EMA_SWAP_STATE
     if private_keras.is_monitor(callback):
         return [name for name in _MONITOR_STATE if hasattr(callback, name)]
     return []
@@ -59,11 +62,26 @@ def set_callback_states(callbacks: Sequence[Any], states: Mapping[str, Any]) -> 
                 setattr(callback, attribute, states[name][attribute])
 
 
+class _Checkpoints(Protocol):
+    def claim(self, directory: Path) -> AbstractContextManager[None]: ...
+    def resume(self, directory: Path) -> str | None: ...
+
+
+class _Run(Protocol):
+    trains: bool
+    callbacks: list[object]
+    resources: ExitStack
+    checkpoints: _Checkpoints
+
+    def save(self, directory: PathLike, keep: int | None) -> str: ...
+
+
 class Checkpoint(DefaultCallbacks):
     """Saves the whole run after each epoch, and resumes it when the same script runs again.
 
-    A run that has finished, or that a callback stopped, trains no further. Wherever it is
-    listed, it acts after the other callbacks.
+    A run that has finished, or that a callback stopped, goes on only if `epochs` is raised. A
+    script with other settings is refused, and so is a second run in the same folder. Wherever it
+    is listed, it acts after the other callbacks.
 
     Args:
         directory: where the checkpoints go. Other files in it are left alone.
@@ -75,8 +93,10 @@ class Checkpoint(DefaultCallbacks):
         self.directory = Path(directory)
         self.keep = arguments.optional(arguments.positive_count)("keep", keep)
 
-    def on_algorithm_init(self, *, algorithm: Any, **_: Any) -> None:  # type: ignore[override]
+    def on_algorithm_init(self, *, algorithm: _Run, **_: object) -> None:  # type: ignore[override]
         self._algorithm = algorithm
+        if algorithm.trains:
+            algorithm.resources.enter_context(algorithm.checkpoints.claim(self.directory))
         self._savers = {
             name: callback
             for name, callback in _by_name(algorithm.callbacks).items()
@@ -84,8 +104,8 @@ class Checkpoint(DefaultCallbacks):
         }
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._algorithm.has_checkpoint(self.directory):
-            self._algorithm.restore(self.directory)
+        if outcome := self._algorithm.checkpoints.resume(self.directory):
+            print(outcome, flush=True)
             if (path := self.directory / _BEST_VALUES).exists():
                 for name, best in read_archive(path).items():
                     if name in self._savers:

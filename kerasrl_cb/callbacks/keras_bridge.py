@@ -118,9 +118,7 @@ def _adapted_hooks(callback: Any) -> dict[str, Callable[..., None]]:
 class KerasHooks:
     """Like Keras's `CallbackList`, but a hook that no callback defines costs nothing."""
 
-    def __init__(
-        self, callbacks: Sequence[Any], model: keras.Model, params: dict[str, Any]
-    ) -> None:
+    def __init__(self, callbacks: Sequence[Any], model: object, params: dict[str, object]) -> None:
         self.callbacks = list(callbacks)
         self._listeners: dict[str, list[tuple[str, Callable[..., None]]]] = {}
         for callback in callbacks:
@@ -130,7 +128,7 @@ class KerasHooks:
                 self._listeners.setdefault(name, []).append((label_of(callback), function))
         self.set_params(params)
 
-    def set_params(self, params: dict[str, Any]) -> None:
+    def set_params(self, params: dict[str, object]) -> None:
         for callback in self.callbacks:
             if hasattr(callback, "set_params"):
                 callback.set_params(params)
@@ -146,10 +144,19 @@ class KerasHooks:
                 error.add_note(f"Raised in `{name}` of {label}.")
                 raise
 
-    def check_rate_is_free(self, scheduled_policies: Sequence[str]) -> None:
-        setters = [type(c).__name__ for c in self.callbacks if isinstance(c, _SETS_RATE)]
-        if setters and scheduled_policies:
-            raise rate_conflict(scheduled_policies[0], setters[0])
+    def check_rate_is_free(
+        self,
+    ) -> None:
+        """For a run in which some policy has an `lr_schedule`."""
+        for callback in self.callbacks:
+            if isinstance(callback, _SETS_RATE):
+                raise rate_conflict(type(callback).__name__)
+
+    def swap_averages_out(self) -> None:
+        """At a run's end, `SwapEMAWeights` may hold the averages in the model's place."""
+        for callback in self.callbacks:
+            if isinstance(callback, keras.callbacks.SwapEMAWeights):
+                callback.on_epoch_begin(0)
 
     def abort(self) -> None:
         """Closes files after an error. `on_train_end` for all would also delete backups."""
@@ -159,9 +166,9 @@ class KerasHooks:
                     callback.on_train_end()
 
 
-def rate_conflict(policy_id: str, setter: str) -> ValueError:
+def rate_conflict(setter: str) -> ValueError:
     return ValueError(
-        f"Both `lr_schedule` (of {policy_id}) and {setter} set the learning rate, and one would "
+        f"Both `lr_schedule` and {setter} set the learning rate, and one would "
         "undo the other. Use only one of them."
     )
 

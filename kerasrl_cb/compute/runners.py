@@ -112,7 +112,7 @@ class LiteRunner:
         return tree_like(self._template, outputs)
 
     def difference(self, leaves: Sequence[np.ndarray], outputs: Tree) -> str | None:
-        """How the latest call's outputs differ from TensorFlow's on the same copy of the weights."""
+        """How the latest call's outputs differ from TensorFlow's on the same weights."""
         weights = [np.asarray(self._interpreter.get_tensor(index)) for index in self._weights]
         named = {f"out{index}": leaf for index, leaf in enumerate(tree_leaves(outputs))}
         return self._reference.difference(leaves, weights, named)

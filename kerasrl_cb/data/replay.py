@@ -8,7 +8,7 @@ import psutil
 import tensorflow as tf
 
 from kerasrl_cb.data.priorities import SumTree
-from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, is_numeric, object_column
+from kerasrl_cb.data.sample_batch import SampleBatch, Seed, blank_rows, is_numeric, object_column
 from kerasrl_cb.data.stores import ArrayStore, FramePool, FrameStore, picture_axes
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.trees import Tree, tree_items, tree_leaves, tree_map
@@ -17,6 +17,7 @@ from kerasrl_cb.utils.trees import Tree, tree_items, tree_leaves, tree_map
 _ENDED, _AWAITED = -1, -2
 _FROM_WINDOW_END = ("new_", "terminateds", "truncateds", "dones")
 _MIN_PRIORITY = 1e-6
+_ROWS_PER_COPY = 4096
 
 
 class ReplayBuffer:
@@ -48,7 +49,7 @@ class ReplayBuffer:
         prioritized: bool = False,
         alpha: float = 0.6,
         beta: float = 0.4,
-        seed: Any = None,
+        seed: Seed = None,
     ) -> None:
         self.capacity = arguments.positive_count("capacity", capacity)
         self.n_step = arguments.positive_count("n_step", n_step)
@@ -145,6 +146,23 @@ class ReplayBuffer:
         self.num_added += count
         if self.n_step > 1 or self._tree:
             self._admit(batch, np.arange(self.num_added - count, self.num_added))
+
+    def take_over(self, other: "ReplayBuffer") -> None:
+        """Fills a new buffer with another's latest rows, and their priorities."""
+        self.alpha, self.beta = other.alpha, other.beta
+        count = min(len(other), self.capacity)
+        rows = np.arange(other.num_added - count, other.num_added) % other.capacity
+        if self.n_step > 1 and count and not {"eps_id", "t"} <= other._stores.keys():
+            raise ValueError("With n_step > 1, replay's rows need the columns `eps_id` and `t`.")
+        for start in range(0, count, _ROWS_PER_COPY):
+            part = rows[start : start + _ROWS_PER_COPY]
+            self.add(SampleBatch.from_arrays({n: other._read(n, part) for n in other._stores}))
+        if self._tree and other._tree:
+            priorities, self._max_priority = other._tree.priorities[rows], other._max_priority
+            # Zero marks a row whose window is still short of steps.
+            is_drawn = self._tree.priorities[:count] > 0
+            priorities = np.where(priorities > 0, priorities, self._max_priority) * is_drawn
+            self._tree.set(np.arange(count), priorities)
 
     def _admit(self, batch: SampleBatch, added: np.ndarray) -> None:
         """A row can be drawn once all the steps of its window have arrived."""

@@ -102,10 +102,9 @@ def check_views(setting: str, views: Any) -> dict[str, ViewRequirement]:
     return dict(views)
 
 
-def check_names_are_free(views: Mapping[str, ViewRequirement], off_policy: bool) -> None:
+def check_names_are_free(views: Mapping[str, ViewRequirement], added: tuple[str, ...]) -> None:
     """Training adds columns of its own, which would quietly take such a view's place."""
-    taken = ["mask", "noise", *(["weights", "discounts"] if off_policy else [])]
-    for name in views.keys() & taken:
+    for name in views.keys() & {"mask", "noise", *added}:
         raise ValueError(
             f"The view `{name}` has the name of a column that training adds. Rename it."
         )

@@ -1,13 +1,14 @@
 """Gradients that are clipped, and that never write a NaN into the weights."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
 from kerasrl_cb.compute.kernels import faster_gradients
 from kerasrl_cb.learning.optimizers import is_small, join_flat, split_like
+from kerasrl_cb.learning.protocols import Objective
 
 
 class UpdateGuard:
@@ -20,11 +21,23 @@ class UpdateGuard:
         self.applies_safely = False
 
 
-class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
+class _Learner(Protocol):
+    guard: UpdateGuard
+
+
+class Learning(Objective, Protocol):
+    @property
+    def learner(self) -> _Learner: ...
+
+
+_Pair = tuple[tf.Tensor, keras.Variable]
+
+
+class Gradients(Sequence[_Pair]):
     """(gradient, variable) pairs for `optimizer.apply_gradients`; zeros if any is not finite."""
 
     def __init__(
-        self, policy: Any, pairs: list[tuple[Any, Any]], loss: tf.Tensor, scale: tf.Tensor
+        self, policy: Learning, pairs: list[_Pair], loss: tf.Tensor, scale: tf.Tensor
     ) -> None:
         self._policy, self._pairs = policy, pairs
         # As one vector, the small ones are measured and clipped in one operation each.
@@ -40,7 +53,7 @@ class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
     def __len__(self) -> int:
         return len(self._pairs)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return list(self)[index]
         gradient, variable = self._pairs[index]
@@ -63,7 +76,7 @@ class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
             clipped = [next(small) if is_small(g) else self._clipped(g) for g in gradients]
             optimizer.apply(clipped, variables)
 
-        self._policy.update_guard.applies_safely = True
+        self._policy.learner.guard.applies_safely = True
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             # It skips by itself, and must see the overflow to lower its scale.
             step()
@@ -72,7 +85,10 @@ class Gradients(Sequence[tuple[tf.Tensor, keras.Variable]]):
 
 
 def compute_gradients(
-    policy: Any, tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[Any] | None = None
+    policy: Learning,
+    tape: tf.GradientTape,
+    loss: tf.Tensor,
+    variables: Sequence[keras.Variable] | None = None,
 ) -> Gradients:
     """The gradients of `loss`, clipped to the global norm `policy.config["grad_clip"]`.
 
@@ -92,5 +108,5 @@ def compute_gradients(
             "TensorFlow or `keras.ops` operations."
         )
     gradients = Gradients(policy, pairs, loss, scale)
-    policy.update_guard.skips.assign_add(tf.cast(~gradients.is_finite, tf.int64), read_value=False)
+    policy.learner.guard.skips.assign_add(tf.cast(~gradients.is_finite, tf.int64), read_value=False)
     return gradients

@@ -1,148 +1,188 @@
-"""The learner: plans a batch's minibatches, and runs them in the program for their shape."""
+"""`Learner`: a policy's compiled updates, its optimizer's slots, and the guard."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasrl_cb.compute.private_keras import all_layers
-from kerasrl_cb.data.minibatches import plan_minibatches, power_of_two_above
-from kerasrl_cb.learning.programs import Columns, EagerProgram, Program
-from kerasrl_cb.utils.trees import tree_items
+from kerasrl_cb.compute.private_keras import optimized_variables
+from kerasrl_cb.compute.runners import EagerRunner, GraphRunner
+from kerasrl_cb.data.sample_batch import SampleBatch, is_numeric
+from kerasrl_cb.learning import losses
+from kerasrl_cb.learning.coefficients import Coefficients
+from kerasrl_cb.learning.experience import Experience, Minibatching
+from kerasrl_cb.learning.gradients import Learning, UpdateGuard
+from kerasrl_cb.learning.protocols import Columns, Stats
+from kerasrl_cb.learning.slots import build_for
+from kerasrl_cb.learning.updates import Jit, Updates
+from kerasrl_cb.networks.freezing import Trainability
+from kerasrl_cb.networks.inputs import Inputs
+from kerasrl_cb.spaces.precision import check_float32_holds
+from kerasrl_cb.utils.derived import Derived
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map
 
-# A loss that ignores `mask` gets no padding, so each new batch size would compile again.
-_MAX_EXACT_SIZES = 3
+_CLONING_MINIBATCH = 64
 
 
-def _padded_size(count: int) -> int:
-    """One of 8, 12, 16, 24, 32, 48, ..."""
-    above = max(power_of_two_above(count), 8)
-    return above * 3 // 4 if 8 < count <= above * 3 // 4 else above
+class LearnerStats(Stats):
+    """Flat stats that also answer to RLlib's `["learner_stats"]` and Keras's `["loss"]`."""
+
+    def __missing__(self, name: str) -> Any:
+        return self if name == "learner_stats" else {"loss": self.get("total_loss")}[name]
 
 
-def _signature(columns: Columns) -> tuple[Any, ...]:
-    return tuple(
-        (name, column.dtype, column.shape[1:])
-        if type(column) is np.ndarray
-        else (name, *((path, x.dtype, x.shape[1:]) for path, x in tree_items(column)))
-        for name, column in columns.items()
-    )
+def _narrowed(column: Tree) -> Tree:
+    if type(column) is not np.ndarray:
+        return tree_map(_narrowed, column)
+    return column.astype(np.float32) if column.dtype == np.float64 else column
 
 
 class Learner:
-    def __init__(
-        self, policy: Any, step: Callable[[Any], Mapping[str, Any]], shape: tuple[int | None, int]
-    ) -> None:
-        """`shape` is the rows per minibatch, or None for all, and the passes over a batch."""
-        self._policy = policy
-        self._step = step
-        self._size, self._passes = shape
-        self._run = policy.config["max_seq_len"] if policy.initial_memory() else 1
-        self._exact_sizes: set[int] = set()
-        self.programs: dict[Any, Program | EagerProgram] = {}
+    """Learns from batches, and keeps what it compiled true to the policy.
 
-    def _changed_by_a_forward_pass(self) -> list[Any]:
-        """Batch normalisation's statistics, and the like."""
+    Attributes:
+        can_learn: False for a scripted policy, which has no networks.
+        needs_recorded_data: whether the loss cannot improve a policy from its own rows.
+        jit: whether to compile with XLA: True, False or "auto".
+    """
+
+    def __init__(
+        self, policy: Learning, experience: Experience, derived: Derived, can_learn: bool
+    ) -> None:
+        self._policy, self._experience, self._derived = policy, experience, derived
+        self.can_learn = can_learn
+        self.needs_recorded_data = False
+        self.jit: Jit = "auto"
+        self.guard = UpdateGuard()
+        self.coefficients = Coefficients(policy.config, policy.run_state)
+        self.updates: dict[str, Updates] = derived.new_table()
+        self._scorers: dict[Hashable, EagerRunner | GraphRunner] = derived.new_table()
+        self._trainability: Trainability | None = None
+        self._compiled_for: tuple[object, ...] = ()
+        self._has_checked_precision = False
+
+    @property
+    def is_trained(self) -> bool:
+        return self.can_learn and self._policy.trainable
+
+    @property
+    def clones_recorded_data(self) -> bool:
+        return losses.is_replaced_by_cloning(self._policy)
+
+    def refresh(self, *, finds_new_layers: bool = True) -> None:
+        """Takes up frozen and thawed weights, another optimizer, and a change of compiler."""
         policy = self._policy
-        frozen = (layer for layer in all_layers(policy) if not layer.trainable)
-        still = {id(weight) for layer in (*frozen, *policy.normalizers) for weight in layer.weights}
-        return [
-            w for layer in policy.layers for w in layer.non_trainable_weights if id(w) not in still
-        ]
+        if not (self.can_learn and policy.built):
+            return
+        if finds_new_layers or self._trainability is None:
+            self._trainability = Trainability(policy)
+        how = policy.optimizer, policy.run_eagerly, self.jit
+        if self._compiled_for == (*how, self._trainability.read()):
+            return
+        policy.builder.spread_freezing()
+        self._derived.clear()
+        # While everything is frozen, the optimizer keeps its moments for a later thaw.
+        if policy.trainable_variables or not policy.optimizer.built:
+            self._optimize(policy.trainable_variables)
+        self._compiled_for = *how, self._trainability.read()
+
+    def _optimize(self, weights: Sequence[keras.Variable]) -> None:
+        optimizer = self._policy.optimizer
+        current = list(map(id, optimized_variables(optimizer))) if optimizer.built else None
+        if current != list(map(id, weights)):
+            build_for(optimizer, weights)
+            self._derived.clear()
+            self._compiled_for = ()
+
+    @property
+    def optimized(self) -> list[int]:
+        """The weights that the optimizer has slots for, as places in `policy.weights`."""
+        places = {id(weight): place for place, weight in enumerate(self._policy.weights)}
+        return [places[id(weight)] for weight in optimized_variables(self._policy.optimizer)]
+
+    def optimize(self, places: Sequence[int]) -> None:
+        """Gives the optimizer the slots that a saved one had. `refresh` then adapts them."""
+        weights = self._policy.weights
+        if max(places, default=-1) >= len(weights):
+            raise ValueError("The saved optimizer was for more weights than this policy has.")
+        if self.can_learn:
+            self._optimize([weights[place] for place in places])
+
+    def numeric_columns(self, batch: SampleBatch) -> Columns:
+        columns = {
+            name: _narrowed(column)
+            for name, column in batch.items()
+            if name != "seq_lens"
+            and (column.dtype.kind in "biuf" if type(column) is np.ndarray else is_numeric(column))
+        }
+        if self._policy.builder.num_states:
+            columns["trajectory_starts"] = np.append(True, batch.trajectory_ends()[:-1])
+        columns.update(self._experience.derived_columns(batch))
+        return columns
 
     def _observe(self, columns: Columns, mask: tf.Tensor) -> dict[str, tf.Tensor]:
-        self._policy.update_statistics(columns, mask)
-        return self._policy.reported_coefficients()
+        """Traced, before a batch's updates, so the networks learn the inputs they will act on."""
+        builder, experience = self._policy.builder, self._experience
+        builder.input_encoder.update(columns["obs"], mask)
+        if builder.reward_moments is not None and experience.reward_column in columns:
+            values = columns[experience.reward_column]
+            builder.reward_moments.update(values, mask, follows_drift=experience.critic_refits)
+        return self.coefficients.reported()
 
-    def _update(self, columns: Columns) -> tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]:
-        policy, guard = self._policy, self._policy.update_guard
-        minibatch = policy.as_inputs(columns, training=True)
-        moving = self._changed_by_a_forward_pass()
-        everything = [*policy.weights, *policy.optimizer.variables]
-        watched = everything if policy.is_customized("train_step") else moving
-        before = {id(variable): tf.identity(variable.value) for variable in watched}
-        skips_before = guard.skips.read_value()
-        guard.applies_safely = False
-        stats = self._step(minibatch)
-        if not isinstance(stats, Mapping):
-            raise TypeError(f"`train_step` must return a dict of stats, not {stats!r:.80}.")
-        skipped = guard.skips.read_value() > skips_before
-        for variable in moving if guard.applies_safely else watched:
-            variable.assign(tf.where(skipped, before[id(variable)], variable.value))
-        policy.after_update(minibatch)
-
-        stats = {name: tf.cast(value, tf.float32) for name, value in stats.items()}
-        if "loss" in stats:
-            stats.setdefault("total_loss", stats.pop("loss"))
-        stats["skipped_updates"] = tf.cast(skipped, tf.float32)
-        per_row = {}
-        if "td_error" in stats and stats["td_error"].shape.rank:
-            per_row["td_error"] = tf.reshape(stats.pop("td_error"), [-1])
-        scalars = [tf.reduce_mean(value) if value.shape.rank else value for value in stats.values()]
-        return list(stats), tf.stack(scalars), per_row
-
-    def _shapes(self, count: int) -> tuple[int | None, int | None, int]:
-        """Rows per update, rows per block, and the most updates per block; 0 for no plan."""
-        policy, run = self._policy, self._run
-        size = None if self._size is None else max(self._size // run, 1) * run
-        if size is None or count <= size:
-            if run > 1 or (policy.loss_ignores_padding and count != size):
-                padded = _padded_size(-(-count // run)) * run
-                size = min(size or padded, padded)
-                return size, size, self._passes
-            if len(self._exact_sizes) < _MAX_EXACT_SIZES:
-                self._exact_sizes.add(count)
-            exact = count if count in self._exact_sizes or count == size else None
-            return exact, exact, self._passes if exact and self._passes > 1 else 0
-        capacity = power_of_two_above(count)
-        return size, capacity, self._passes * -(-capacity // size)
-
-    def learn(self, columns: Columns, count: int) -> dict[str, Any]:
-        """Means over the updates, but the sum of `skipped_updates`, and `td_error` per row."""
+    def _run(
+        self, purpose: str, step: Callable[[Inputs], Stats], batch: SampleBatch, plan: Minibatching
+    ) -> Stats:
         policy = self._policy
-        size, capacity, max_updates = shapes = self._shapes(count)
-        signature = _signature(columns)
-        # A program that masks also serves a batch that happens to need no padding.
-        is_padded = (
-            count != capacity
-            or bool(size and count % size)
-            or (signature, shapes, True) in self.programs
-        )
-        program = self.programs.get((signature, shapes, is_padded))
-        if program is None:
-            policy.check_columns(columns)
-            common = (self._update, self._observe, columns)
-            # An off-policy round may be one small update: too short for even a `tf.data` element.
-            feeds = not policy.off_policy
-            program = (
-                EagerProgram(*common, feeds)
-                if policy.run_eagerly
-                else Program(
-                    *common, size, capacity, max_updates, is_padded, policy.jit_choice, feeds
-                )
+        if not (count := batch.count):
+            raise ValueError("The batch has no rows.")
+        policy.builder.require_built()
+        self.refresh(finds_new_layers=False)
+        if not self._has_checked_precision and "obs" in batch:
+            self._has_checked_precision = bool(int(policy.optimizer.iterations)) or (
+                check_float32_holds(policy.builder.observations, batch["obs"])
             )
-            self.programs[signature, shapes, program.is_padded] = program
-        plan = None
-        if max_updates:
-            assert size is not None
-            generator = None if policy.off_policy else policy.streams["minibatches"]
-            plan = plan_minibatches(count, size, self._passes, generator, self._run)
-        calls = 1 if max_updates else self._passes
-        results = [program.run(columns, count, plan) for _ in range(calls)]
-        updates = calls if plan is None else len(plan)
-        sums, coefficients, tables = results.pop()
-        for earlier in results:
-            sums = {name: total + earlier.sums[name] for name, total in sums.items()}
-        stats: dict[str, Any] = {name: total / updates for name, total in sums.items()}
-        stats |= coefficients
-        stats["skipped_updates"] = sums["skipped_updates"]
-        for name, table in tables.items():
-            stats[name] = table[0] if plan is None else _by_row(table, plan, count)
-        return stats
+        columns = policy.prepare_batch(batch)
+        noise = policy.loss_noise(count, policy.run_state.streams["loss noise"])
+        for name in columns.keys() & {"mask", *noise}:
+            raise ValueError(f"Training adds a column `{name}` of its own. Rename the batch's.")
+        columns = columns | noise
+        if "sampled_actions" in columns:
+            columns["actions"] = columns.pop("sampled_actions")
+        if purpose not in self.updates:
+            self.updates[purpose] = Updates(policy, step, self._observe, self.guard, self.jit)
+        return LearnerStats(self.updates[purpose].run(columns, count, plan))
 
+    def learn(self, batch: SampleBatch) -> Stats:
+        return self._run("learn", self._policy.train_step, batch, self._experience.minibatching())
 
-def _by_row(table: np.ndarray, plan: np.ndarray, count: int) -> np.ndarray:
-    values = np.empty(count, np.float32)
-    values[plan[plan >= 0]] = table[: len(plan)][plan >= 0]
-    return values
+    def clone(self, batch: SampleBatch) -> Stats:
+        """One pass of behaviour cloning, which leaves the critic alone."""
+        policy = self._policy
+        loss = functools.partial(losses.cloning_loss, policy)
+        step = functools.partial(losses.minimize, policy, loss, regularizes_unused=False)
+        size = policy.config.get("minibatch_size", _CLONING_MINIBATCH)
+        plan = self._experience.minibatching()._replace(size=size, passes=1)
+        return self._run("clone", step, batch, plan)
+
+    def score(self, batch: SampleBatch) -> dict[str, np.ndarray]:
+        """On recorded rows: the `loss` that `fit` would see, and each action's `logp`."""
+        policy = self._policy
+
+        def score(columns: Columns) -> Columns:
+            inputs = policy.as_inputs(columns)
+            clones = self.clones_recorded_data
+            loss, _ = losses.cloning_loss(policy, inputs) if clones else policy.compute_loss(inputs)
+            distribution = policy.action_distribution(inputs)
+            return {"loss": loss, "logp": distribution.log_prob(inputs["actions"])}
+
+        noise = policy.loss_noise(batch.count, np.random.default_rng(0))
+        columns = self.numeric_columns(batch) | noise
+        leaves = tree_leaves(columns)
+        key = *sorted(columns), *(leaf.dtype for leaf in leaves)
+        if key not in self._scorers:
+            runner = EagerRunner if policy.run_eagerly else GraphRunner
+            self._scorers[key] = runner(score, tree_map(lambda leaf: leaf[:1].copy(), columns))
+        return self._scorers[key](leaves)

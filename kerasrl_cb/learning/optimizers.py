@@ -1,19 +1,18 @@
 """The default optimizer."""
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasrl_cb.compute.private_keras import AdamInOneStep
+from kerasrl_cb.compute.private_keras import AdamInOneStep, optimized_variables
 
 # Above this, the arithmetic outweighs the cost of launching a kernel, and joining is a loss.
 _SMALL = 8192
 
 
-def is_small(tensor: Any) -> bool:
+def is_small(tensor: tf.Tensor | keras.Variable) -> bool:
     return math.prod(tensor.shape) <= _SMALL
 
 
@@ -21,7 +20,7 @@ def join_flat(tensors: list[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors] or [tf.zeros(0)], axis=0)
 
 
-def split_like(joined: tf.Tensor, examples: list[Any]) -> list[tf.Tensor]:
+def split_like(joined: tf.Tensor, examples: list[tf.Tensor]) -> list[tf.Tensor]:
     """Undoes `join_flat`."""
     parts = tf.split(joined, [math.prod(x.shape) for x in examples]) if examples else []
     return [tf.reshape(part, x.shape) for part, x in zip(parts, examples, strict=True)]
@@ -46,13 +45,38 @@ class FusedAdam(AdamInOneStep):
             [self.add_variable(shape, name=f"{kind}_{index}") for kind in ("momentum", "velocity")]
             for index, shape in enumerate(shapes)
         ]
-        self._built_for = lambda: variables
 
-    def update_all(self, gradients: list[Any], variables: list[Any], learning_rate: Any) -> None:
-        step, rate = tf.cast(self.iterations + 1, tf.float32), tf.cast(learning_rate, tf.float32)
+    def moments_by_weight(self) -> dict[int, np.ndarray]:
+        """Under each weight's id, its flat momentum and velocity."""
+        if not self.built:
+            return {}
+        small, large = self._small_and_large()
+        joined, *apart = (np.stack([m.numpy().ravel() for m in pair]) for pair in self.moments)
+        ends = np.cumsum([math.prod(v.shape) for v in small], dtype=int)
+        parts = np.split(joined, ends, axis=1)[:-1]
+        return dict(zip(map(id, [*small, *large]), [*parts, *apart], strict=True))
+
+    def set_moments(self, moments: dict[int, np.ndarray]) -> None:
+        """From `moments_by_weight`. A weight that is not among them starts from zero."""
+        if not moments:
+            return
+        small, large = self._small_and_large()
+        for group, pair in zip([small, *([v] for v in large)], self.moments, strict=True):
+            parts = [moments.get(id(v), np.zeros((2, math.prod(v.shape)))) for v in group]
+            for slot, values in zip(pair, np.hstack([np.zeros((2, 0)), *parts]), strict=True):
+                slot.assign(values.reshape(slot.shape))
+
+    def _small_and_large(self) -> tuple[list[keras.Variable], list[keras.Variable]]:
+        variables = optimized_variables(self)
+        return [v for v in variables if is_small(v)], [v for v in variables if not is_small(v)]
+
+    def update_all(
+        self, gradients: list[tf.Tensor], variables: list[keras.Variable], rate: tf.Tensor
+    ) -> None:
+        step, rate = tf.cast(self.iterations + 1, tf.float32), tf.cast(rate, tf.float32)
         powers = self.beta_1**step, self.beta_2**step
         given = {id(v): tf.convert_to_tensor(g) for g, v in zip(gradients, variables, strict=True)}
-        large = [v for v in self._built_for() if not is_small(v)]
+        small, large = self._small_and_large()
         for variable, (momentum, velocity) in zip(large, self.moments[1:], strict=True):
             if id(variable) in given:
                 # One pass over memory, with or without XLA.
@@ -68,11 +92,11 @@ class FusedAdam(AdamInOneStep):
                     epsilon=self.epsilon,
                     grad=given[id(variable)],
                 )
-        if small := [v for v in self._built_for() if is_small(v)]:
+        if small:
             self._update_together(small, given, rate * tf.sqrt(1 - powers[1]) / (1 - powers[0]))
 
     def _update_together(
-        self, variables: list[Any], given: dict[int, tf.Tensor], rate: tf.Tensor
+        self, variables: list[keras.Variable], given: dict[int, tf.Tensor], rate: tf.Tensor
     ) -> None:
         sizes = [math.prod(v.shape) for v in variables]
         has_gradient = [id(v) in given for v in variables]
@@ -80,9 +104,7 @@ class FusedAdam(AdamInOneStep):
             [given[id(v)] if id(v) in given else tf.zeros(v.shape) for v in variables]
         )
         # A weight without a gradient keeps its moments.
-        live: Any = (
-            1.0 if all(has_gradient) else np.repeat(np.array(has_gradient, np.float32), sizes)
-        )
+        live = 1.0 if all(has_gradient) else np.repeat(np.array(has_gradient, np.float32), sizes)
         momentum, velocity = (moment.value for moment in self.moments[0])
         new_momentum = momentum + (gradient - momentum) * (live * (1 - self.beta_1))
         new_velocity = velocity + (gradient * gradient - velocity) * (live * (1 - self.beta_2))

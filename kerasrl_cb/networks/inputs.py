@@ -1,8 +1,8 @@
 """From raw columns to what a network receives."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import NoReturn
 
 import keras
 import numpy as np
@@ -11,7 +11,7 @@ import tensorflow as tf
 from kerasrl_cb.compute.kernels import in_one_pass
 from kerasrl_cb.data.sample_batch import positions_within
 from kerasrl_cb.data.views import ViewRequirement
-from kerasrl_cb.networks.normalizers import RunningMoments
+from kerasrl_cb.networks.normalizers import ObservationMoments
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout, Leaf
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map
 
@@ -76,7 +76,7 @@ class InputEncoder(keras.Layer):
         self.views = {name: view for name, view in views.items() if view.feeds_network}
         observed = [leaf for leaf in observations.leaves if leaf.path[:1] != (MASK_KEY,)]
         self.normalizers = {
-            leaf.name: RunningMoments(leaf.shape, name=f"moments_{index}")
+            leaf.name: ObservationMoments(leaf.shape, name=f"moments_{index}")
             for index, leaf in enumerate(observed)
             if normalize and leaf.is_box and not leaf.is_image
         }
@@ -88,13 +88,13 @@ class InputEncoder(keras.Layer):
             {k: v for k, v in tree.items() if k != MASK_KEY} if self.observations.has_mask else tree
         )
 
-    def _map_inputs(self, convert: Any) -> Tree:
+    def _map_inputs(self, convert: Callable[[str, str], Tree]) -> Tree:
         if not self.views:
             return convert("obs", "obs")
         sources = {"obs": "obs", **{name: view.data_col for name, view in self.views.items()}}
         return {name: convert(name, source) for name, source in sources.items()}
 
-    def encode(self, columns: Mapping[str, Any]) -> Tree:
+    def encode(self, columns: Mapping[str, Tree]) -> Tree:
         def convert(name: str, source: str) -> Tree:
             if name not in columns:
                 raise ValueError(f"The network needs the column `{name}`. Given: {list(columns)}")
@@ -134,7 +134,11 @@ class InputEncoder(keras.Layer):
                 self.normalizers[leaf.name].update(tree_get(observations, leaf.path), mask)
 
 
-class Inputs(dict[str, Any]):
+class MissingColumnError(KeyError):
+    """A loss has asked for a column that its batch lacks."""
+
+
+class Inputs(dict[str, Tree]):
     """Columns as tensors: what `action_distribution` and `compute_loss` are given.
 
     Attributes:
@@ -142,7 +146,7 @@ class Inputs(dict[str, Any]):
         state_out: the recurrent state after these rows, filled in by the networks.
     """
 
-    def __init__(self, columns: Mapping[str, Any], encoder: InputEncoder, training: bool) -> None:
+    def __init__(self, columns: Mapping[str, Tree], encoder: InputEncoder, training: bool) -> None:
         super().__init__(columns)
         self.training = training
         self.state_out: dict[str, tf.Tensor] = {}
@@ -150,8 +154,10 @@ class Inputs(dict[str, Any]):
         self.layer_losses: dict[int, list[tf.Tensor]] = {}
         self._encoder = encoder
 
-    def __missing__(self, name: str) -> Any:
-        raise KeyError(f"The loss needs the column `{name}`, but the batch has: {', '.join(self)}.")
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingColumnError(
+            f"The loss needs the column `{name}`, but the batch has: {', '.join(self)}."
+        )
 
     def copy(self) -> "Inputs":
         return Inputs(self, self._encoder, self.training)

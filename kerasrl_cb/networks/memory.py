@@ -1,5 +1,7 @@
 """The LSTM that gives a policy memory."""
 
+from collections.abc import Callable
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -16,7 +18,9 @@ class Memory(keras.Layer):
     therefore need no padding between episodes.
     """
 
-    def __init__(self, features: int, units: int, sequence_length: int, first_state: int) -> None:
+    def __init__(
+        self, features: int, units: int, sequence_length: Callable[[], int], first_state: int
+    ) -> None:
         super().__init__(dtype="float32")
         self.units, self.sequence_length, self.first_state = units, sequence_length, first_state
         self.kernel = self.add_weight((features, 4 * units), "glorot_uniform", name="kernel")
@@ -48,7 +52,7 @@ class Memory(keras.Layer):
             return state[0]
 
         def by_time(rows: tf.Tensor) -> tf.Tensor:
-            runs = tf.reshape(rows, [-1, self.sequence_length, rows.shape[-1]])
+            runs = tf.reshape(rows, [-1, self.sequence_length(), rows.shape[-1]])
             return tf.transpose(runs, [1, 0, 2])
 
         def advance(

@@ -1,12 +1,11 @@
 """A network is a torso, which several may share, and a linear head."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from kerasrl_cb.compute.private_keras import all_layers
+from kerasrl_cb.compute.private_keras import all_layers, take_added_losses
 from kerasrl_cb.networks.inputs import Inputs, flatten_rows, join_features
 from kerasrl_cb.networks.memory import Memory
 from kerasrl_cb.spaces.layout import MIN_CONVOLVED_SIDE, Leaf
@@ -15,7 +14,7 @@ from kerasrl_cb.utils.trees import tree_leaves
 HIDDEN_GAIN = 2**0.5
 
 
-def dense(units: int, activation: Any, gain: float | None) -> keras.layers.Dense:
+def dense(units: int, activation: object, gain: float | None) -> keras.layers.Dense:
     """Orthogonal weights of the given gain, or for None, uniform within ±1/√fan-in."""
     if gain is None:
         initializer = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
@@ -62,8 +61,11 @@ def _stacks_as_channels(leaf: Leaf, images: tf.Tensor) -> tf.Tensor:
 
 def clone_encoder(encoder: keras.Layer) -> keras.Layer:
     def clone_layer(layer: keras.Layer) -> keras.Layer:
-        # Sharing a layer without state also spares a Lambda from being deserialised.
-        return type(layer).from_config(layer.get_config()) if layer.variables else layer
+        # What has no state is shared: an operation such as `x + y`, or a Lambda, whose code Keras
+        # would refuse to deserialise.
+        if not getattr(layer, "variables", None):
+            return layer
+        return type(layer).from_config(layer.get_config())
 
     try:
         if isinstance(encoder, keras.Sequential | keras.Function):
@@ -105,8 +107,8 @@ class Torso(keras.Layer):
     def _encode(self, inputs: Inputs) -> tf.Tensor:
         if self.encoder is not None:
             features = self.encoder(inputs.encoded, training=inputs.training)
-            if inputs.training:
-                inputs.layer_losses[id(self)] = self.encoder.losses
+            # Taken now, since a call on the following step's inputs would replace them.
+            inputs.layer_losses[id(self)] = take_added_losses(all_layers(self.encoder))
             return join_features(tree_leaves(features))
         if not self.convolutions:
             return inputs.flat

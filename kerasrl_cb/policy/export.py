@@ -5,7 +5,6 @@ import keyword
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -17,6 +16,8 @@ from kerasrl_cb.compute.portable import unrolled
 from kerasrl_cb.compute.private_keras import all_layers
 from kerasrl_cb.compute.tracing import TRACING_LOCK, FlatFunction, variables_read_by
 from kerasrl_cb.policy.export_check import first_difference, trial_observations
+from kerasrl_cb.policy.serving import Serving
+from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike, publish_folder, replacing, scratch_beside
@@ -58,11 +59,12 @@ def _frozen(
 class _Endpoints:
     """The functions that an export offers. Only the constructor reads the policy."""
 
-    def __init__(self, policy: Any) -> None:
-        self._serving, self._noise_size = policy.serving(False), policy.noise_size
+    def __init__(self, policy: ActingModel) -> None:
+        self._serving = Serving(policy, with_critic=False)
+        self._noise_size = policy.builder.noise_size
         self.observations, self._actions = policy.observation_layout, policy.action_layout
         self.layers, variables = all_layers(policy), policy.variables
-        acted = list(policy.action_runner._compiled.values())
+        acted = list(policy.action_runner.functions.values())
         self.seen = [columns["obs"] for compiled in acted for columns in compiled.seen_inputs()]
         self.specs: dict[str, Tree] = {
             "observations": tree_map(
@@ -73,7 +75,7 @@ class _Endpoints:
             self.specs["state"] = [tf.TensorSpec((None, *part.shape)) for part in state]
         if self._serving.needs_prev_reward:
             self.specs["prev_reward"] = tf.TensorSpec((None,))
-        if policy.needs_info_mask:
+        if policy.action_runner.needs_info_mask:
             self.specs["action_mask"] = tf.TensorSpec((None, sum(policy.action_layout.choices)))
         self.sample_specs = {
             "observations": None,
@@ -85,7 +87,9 @@ class _Endpoints:
         self.weights = [(variable, np.asarray(variable.value.numpy())) for variable in read]
 
     def _act(self, given: dict[str, Tree]) -> tuple[Tree, list[tf.Tensor]]:
-        columns = {name: given[name] for name in ("prev_reward", "action_mask") if name in given}
+        columns: dict[str, Tree] = {
+            name: given[name] for name in ("prev_reward", "action_mask") if name in given
+        }
         columns |= {"obs": given["observations"], "state": tuple(given.get("state", ()))}
         if "seed" in given:
             seed = tf.concat([tf.reshape(given["seed"], [-1]), [0]], axis=0)[:2]
@@ -189,11 +193,18 @@ def _converted(endpoints: _Endpoints, format: str) -> bytes:
     return converted.content
 
 
-def export_policy(policy: Any, filepath: PathLike, format: str) -> None:
+def check_exportable(policy: ActingModel) -> None:
+    policy.builder.require_built()
+    if policy.action_runner.is_scripted:
+        raise ValueError(
+            f"{type(policy).__name__} has its own `compute_actions`, which acts in Python, so it "
+            "cannot be exported. Move that logic into `action_distribution`."
+        )
+
+
+def export_policy(policy: ActingModel, filepath: PathLike, format: str) -> None:
     arguments.one_of(*FORMATS)("format", format)
-    policy.require_built()
-    if policy.is_customized("compute_actions"):
-        raise ValueError(f"{type(policy).__name__} acts in Python, so it cannot be exported.")
+    check_exportable(policy)
     path = Path(filepath).resolve()
     with TRACING_LOCK:
         endpoints = _Endpoints(policy)

@@ -6,25 +6,26 @@ it is saved with the model.
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from kerasrl_cb.callbacks.keras_bridge import rate_conflict
 from kerasrl_cb.compute.private_tensorflow import read_scalar, write_variable
+from kerasrl_cb.compute.tracing import trace
 from kerasrl_cb.data.returns import add_advantages
 from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.learning.coefficients import Coefficient, rate_holders, shortest_decimal
 from kerasrl_cb.learning.gradients import compute_gradients
+from kerasrl_cb.learning.protocols import Stats
+from kerasrl_cb.learning.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.networks.network import Network
-from kerasrl_cb.policy.runtime import PolicyPart
-from kerasrl_cb.policy.schedules import PiecewiseSchedule, check_points
-from kerasrl_cb.policy.settings import Setting
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.arguments import boolean, fraction, non_negative, optional, positive
+from kerasrl_cb.utils.config import Setting
 from kerasrl_cb.utils.trees import Tree, tree_length, tree_map, tree_rows
 
 __all__ = [
@@ -36,67 +37,49 @@ __all__ = [
     "compute_gradients",
 ]
 
-Stats = dict[str, Any]
 # Within this range the KL coefficient stays finite, and can come back in a few dozen rounds.
 _KL_COEFF_RANGE = (1e-6, 1e4)
 
 
-def _rate_owners(optimizer: Any) -> list[Any]:
-    return getattr(optimizer, "optimizers", [optimizer])
+if TYPE_CHECKING:
+    from kerasrl_cb.policy.policy import Policy as Mixin
+else:
+    Mixin = object
 
 
-class LearningRateSchedule(PolicyPart):
+class LearningRateSchedule(Mixin):
     """Makes the optimizer's rate follow `lr_schedule`."""
 
-    settings: dict[str, Any] = {
+    settings: Mapping[str, object] = {
         "lr_schedule": Setting(
             None, "(timestep, rate) points, in place of `lr`.", optional(check_points)
         )
     }
 
-    def add_mixin_weights(self) -> None:
-        super().add_mixin_weights()
-        points = self.config["lr_schedule"]
-        self._lr_schedule = points and PiecewiseSchedule(points)
-
     @property
-    def cur_lr(self) -> Any:
+    def cur_lr(self) -> keras.Variable:
         """The optimizer's own rate."""
-        return _rate_owners(self.optimizer)[0].learning_rate
+        return rate_holders(self.optimizer)[0].learning_rate
 
-    def check_optimizer(self, optimizer: keras.optimizers.Optimizer) -> None:
-        super().check_optimizer(optimizer)
-        for owner in _rate_owners(optimizer) if self._lr_schedule else ():
-            if not isinstance(owner.learning_rate, keras.Variable):
-                raise rate_conflict(self.policy_id, "the optimizer's own schedule")
-            write_variable(owner.learning_rate, self._lr_schedule(self.timestep))
+    def _rate(self) -> Coefficient:
+        def course() -> float | PiecewiseSchedule:
+            points = self.config["lr_schedule"]
+            return PiecewiseSchedule(points) if points else self.config["lr"]
 
-    def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
-        super().on_global_var_update(global_vars)
-        if self._lr_schedule:
-            self.check_optimizer(self.optimizer)
-
-    def advance(self, env_steps: int, agent_steps: int) -> None:
-        if self._lr_schedule and read_scalar(self.cur_lr) != np.float32(
-            self._lr_schedule(self.timestep)
-        ):
-            raise rate_conflict(self.policy_id, "a callback")
-        super().advance(env_steps, agent_steps)
-
-    def reported_coefficients(self) -> dict[str, Any]:
-        return super().reported_coefficients() | {"cur_lr": self.cur_lr}
+        variables = super()._rate().variables
+        return Coefficient(("lr", "lr_schedule"), course, variables, lambda: self.cur_lr)
 
 
-def _points_or_steps(name: str, schedule: Any) -> Any:
+def _points_or_steps(name: str, schedule: object) -> object:
     if isinstance(schedule, numbers.Real):
         return arguments.positive_count(name, schedule)
     return check_points(name, schedule)
 
 
-class EntropyCoeffSchedule(PolicyPart):
+class EntropyCoeffSchedule(Mixin):
     """Gives the loss `self.entropy_coeff`, which follows `entropy_coeff_schedule`."""
 
-    settings: dict[str, Any] = {
+    settings: Mapping[str, object] = {
         "entropy_coeff": Setting(0.0, "Weight of the entropy bonus.", non_negative),
         "entropy_coeff_schedule": Setting(
             None,
@@ -105,43 +88,57 @@ class EntropyCoeffSchedule(PolicyPart):
         ),
     }
 
-    def add_mixin_weights(self) -> None:
-        super().add_mixin_weights()
-        start, points = self.config["entropy_coeff"], self.config["entropy_coeff_schedule"]
-        points = [(0, start), (points, 0.0)] if isinstance(points, int) else points
-        self._entropy_schedule = PiecewiseSchedule(points) if points else None
-        self.entropy_coeff = self.add_scalar(
-            "entropy_coeff", self._entropy_schedule(0) if self._entropy_schedule else start
+    def _add_coefficients(self) -> None:
+        super()._add_coefficients()
+
+        def course() -> float | PiecewiseSchedule:
+            start, points = self.config["entropy_coeff"], self.config["entropy_coeff_schedule"]
+            points = [(0, start), (points, 0.0)] if isinstance(points, int) else points
+            return PiecewiseSchedule(points) if points else start
+
+        weight = self.add_scalar("entropy_coeff", 0.0)
+        self.entropy_coeff = weight
+        names = ("entropy_coeff", "entropy_coeff_schedule")
+        self._add_coefficient(
+            "entropy_coeff", Coefficient(names, course, lambda: [weight], lambda: weight)
         )
 
-    def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
-        super().on_global_var_update(global_vars)
-        if self._entropy_schedule:
-            write_variable(self.entropy_coeff, self._entropy_schedule(self.timestep))
 
-    def reported_coefficients(self) -> dict[str, Any]:
-        return super().reported_coefficients() | {"entropy_coeff": self.entropy_coeff}
-
-
-class KLCoeffMixin(PolicyPart):
+class KLCoeffMixin(Mixin):
     """Gives the loss `self.kl_coeff`, and adapts it after each batch to the `kl` in its stats."""
 
-    settings: dict[str, Any] = {
+    settings: Mapping[str, object] = {
         "kl_coeff": Setting(0.2, "First weight of the KL penalty; 0 turns it off.", non_negative),
         "kl_target": Setting(
             0.01, "The KL per round, in nats, that the weight steers towards.", positive
         ),
     }
 
-    def add_mixin_weights(self) -> None:
-        super().add_mixin_weights()
-        self.kl_coeff = self.add_scalar("kl_coeff", self.config["kl_coeff"])
-        self.kl_target = self.config["kl_target"]
+    def _add_coefficients(self) -> None:
+        super()._add_coefficients()
+        weight = self.add_scalar("kl_coeff", 0.0)
+        self.kl_coeff = weight
+        coefficient = Coefficient(
+            ("kl_coeff",),
+            lambda: self.config["kl_coeff"],
+            lambda: [weight],
+            state_key="current_kl_coeff",
+        )
+        self._add_coefficient("cur_kl_coeff", coefficient)
 
     @property
     def kl_coeff_val(self) -> float:
-        # The shortest decimal that is this float32: 0.2, and not 0.20000000298.
-        return float(str(np.float32(read_scalar(self.kl_coeff))))
+        """The value of `kl_coeff` now."""
+        return shortest_decimal(read_scalar(self.kl_coeff))
+
+    @property
+    def kl_target(self) -> float:
+        """The setting of that name."""
+        return self.config["kl_target"]
+
+    @kl_target.setter
+    def kl_target(self, value: float) -> None:
+        self.configure(kl_target=value)
 
     def update_kl(self, sampled_kl: float) -> float:
         """× 1.5 above twice `kl_target`, and × 0.5 below half of it (Schulman et al., 2017)."""
@@ -153,37 +150,22 @@ class KLCoeffMixin(PolicyPart):
         write_variable(self.kl_coeff, value)
         return self.kl_coeff_val
 
-    def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
-        super().finish_batch(batch, stats)
+    def _finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
+        super()._finish_batch(batch, stats)
         stats["cur_kl_coeff"] = self.kl_coeff_val
         # A batch that could not be learned from says nothing about the size of a step.
         if "kl" in stats and not stats["skipped_updates"]:
             self.update_kl(stats["kl"])
 
-    def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"current_kl_coeff": self.kl_coeff_val}
 
-    def stage_state(self, state: Mapping[str, Any]) -> Callable[[], None]:
-        apply_rest = super().stage_state(state)
-        value = non_negative(
-            "current_kl_coeff", state.get("current_kl_coeff", self.config["kl_coeff"])
-        )
-
-        def apply() -> None:
-            apply_rest()
-            self.kl_coeff.assign(value)
-
-        return apply
-
-
-class ValueNetworkMixin(PolicyPart):
+class ValueNetworkMixin(Mixin):
     """A critic: it fills `vf_preds`, `advantages` and `value_targets`, all in the env's units.
 
     It makes `self.value_network` unless `build_networks` did. Add `value_loss` to the loss.
     """
 
-    has_critic = True
-    settings: dict[str, Any] = {
+    _has_critic = True
+    settings: Mapping[str, object] = {
         "use_gae": Setting(True, "Use generalised advantages; False uses whole returns.", boolean),
         "lambda_": Setting(0.95, "GAE's trade of bias (0) against variance (1).", fraction),
         "vf_loss_coeff": Setting(0.5, "Weight of the critic's squared error.", non_negative),
@@ -191,15 +173,16 @@ class ValueNetworkMixin(PolicyPart):
             None,
             "Give the critic the policy's torso. None does so for large images and LSTMs.",
             optional(boolean),
+            fixed=True,
         ),
     }
 
-    def build_for_mixins(self) -> None:
-        super().build_for_mixins()
+    def _complete_networks(self) -> None:
+        super()._complete_networks()
         if not hasattr(self, "value_network"):
             shares = self.config["vf_share_layers"]
             if shares is None:
-                shares = self.sees_pictures or self.config.get("use_lstm")
+                shares = self.builder.sees_pictures or self.config.get("use_lstm")
             torsos = (layer.torso for layer in self.layers if isinstance(layer, Network))
             self.value_network = self.make_network(
                 1, torso=next(torsos, None) if shares else None, name="critic"
@@ -218,11 +201,11 @@ class ValueNetworkMixin(PolicyPart):
             targets = self.reward_moments.normalize(targets)
         return batch.mean(tf.square(self.value_network(batch)[:, 0] - targets))
 
-    def value(self, observations: Any, **columns: Any) -> np.ndarray:
+    def value(self, observations: Tree, **columns: Tree) -> np.ndarray:
         """The values of a batch of observations. `columns` are views and `state_in_i`, if any."""
-        inputs = self.checked_inputs(observations)
+        inputs = self._predictor.checked_inputs(observations)
         rows = np.zeros(tree_length(inputs["obs"]), int)
-        for name, blank in self.example_columns().items():
+        for name, blank in self.builder.example_columns().items():
             if name in columns:
                 inputs[name] = tree_map(np.asarray, columns[name])
             elif name.startswith("state_in_"):
@@ -231,7 +214,7 @@ class ValueNetworkMixin(PolicyPart):
                 raise ValueError(f"This critic also needs the view `{name}`, as a keyword.")
         return self.action_runner.act_now(inputs)["vf_preds"]
 
-    def _value(self, **input_dict: Any) -> float:
+    def _value(self, **input_dict: Tree) -> float:
         """RLlib's name: the value of one step, given as a batch of one."""
         observations = input_dict.pop("obs")
         try:
@@ -265,8 +248,8 @@ class ValueNetworkMixin(PolicyPart):
             values[is_cut] = self.value(tree_rows(batch["new_obs"], is_cut), **following)
         return values
 
-    def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
-        super().finish_batch(batch, stats)
+    def _finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
+        super()._finish_batch(batch, stats)
         if "vf_preds" in batch and "value_targets" in batch:
             targets = batch["value_targets"].astype(float)
             with np.errstate(invalid="ignore"):
@@ -274,10 +257,10 @@ class ValueNetworkMixin(PolicyPart):
             stats["vf_explained_var"] = float(max(1.0 - unexplained, -1.0))
 
 
-class TargetNetworkMixin(PolicyPart):
+class TargetNetworkMixin(Mixin):
     """Keeps the second network of each of `target_pairs()` following the first."""
 
-    settings: dict[str, Any] = {
+    settings: Mapping[str, object] = {
         "target_network_update_freq": Setting(
             500, "Env steps between target updates.", arguments.count
         ),
@@ -292,13 +275,15 @@ class TargetNetworkMixin(PolicyPart):
         """(online, target) networks."""
         raise NotImplementedError(f"{type(self).__name__} must define `target_pairs()`.")
 
-    def build_for_mixins(self) -> None:
-        super().build_for_mixins()
-        for _, target in self.target_pairs():
-            target.trainable = False
+    def _complete_networks(self) -> None:
+        super()._complete_networks()
+        self.builder.targets = [target for _, target in self.target_pairs()]
+        copiers = self._derived.new_table()
+        # Keras would replace a dict that is an attribute with a tracked copy.
+        self._copiers = lambda: copiers
         self._blend(1.0)
 
-    def _blend(self, tau: Any) -> None:
+    def _blend(self, tau: float | tf.Tensor) -> None:
         for online, target in self.target_pairs():
             for source, copy in zip(online.weights, target.weights, strict=True):
                 if (isinstance(tau, float) and tau == 1.0) or "float" not in copy.dtype:
@@ -312,24 +297,20 @@ class TargetNetworkMixin(PolicyPart):
         if not (isinstance(tau, float) and tau == 1.0):
             return self._blend(tau)
         # One call, where eager assignments would cost as much as a small network's round.
-        compiled = self._runtime.compiled
-        if "target copy" not in compiled:
-            copy = tf.function(lambda: self._blend(1.0), autograph=False)
-            compiled["target copy"] = copy.get_concrete_function()
-        compiled["target copy"]()
+        if "all" not in self._copiers():
+            self._copiers()["all"] = trace(lambda: self._blend(1.0), [])
+        self._copiers()["all"]()
 
     def _periods_due(self) -> int:
-        counters, period = self.counters, max(self.config["target_network_update_freq"], 1)
-        now = counters["timestep"] + counters["offline_steps"]
-        due, counters["last_target_update"] = (
-            now // period - counters["last_target_update"] // period,
-            now,
-        )
+        clocks, period = self.run_state.clocks, max(self.config["target_network_update_freq"], 1)
+        now = clocks.timestep + clocks.offline_steps
+        due = now // period - clocks.last_target_update // period
+        clocks.last_target_update = now
         return max(due, 0)
 
     def prepare_batch(self, batch: SampleBatch) -> dict[str, Tree]:
         columns, tau = super().prepare_batch(batch), self.config["tau"]
-        if tau < 1.0 and self.off_policy:
+        if tau < 1.0 and "train_batch_size" in self.config:
             # The averaging that is due is spread over the batch's updates, in their compiled loop.
             count = batch.count
             periods = self._periods_due() / math.ceil(count / self.config["train_batch_size"])
@@ -342,7 +323,7 @@ class TargetNetworkMixin(PolicyPart):
             tau = minibatch["target_tau"][0]
             tf.cond(tau > 0.0, lambda: self._blend(tau), lambda: None)
 
-    def finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
-        super().finish_batch(batch, stats)
+    def _finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
+        super()._finish_batch(batch, stats)
         if due := self._periods_due():
             self.update_target(1.0 - (1.0 - self.config["tau"]) ** due)

@@ -1,25 +1,41 @@
 """`MultiAgentPolicy`: several policies, and the mapping from agents to them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import keras
 
+from kerasrl_cb.learning.slots import copy_optimizer
 from kerasrl_cb.networks.network import clone_encoder
-from kerasrl_cb.policy.export import FORMATS
+from kerasrl_cb.policy import construction
+from kerasrl_cb.policy.export import FORMATS, check_exportable
 from kerasrl_cb.policy.mapping import AgentMapping
-from kerasrl_cb.policy.multi_agent_persistence import MultiAgentPersistence
+from kerasrl_cb.policy.multi_agent_persistence import TeamPersistence
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import Config
+from kerasrl_cb.policy.rosters import TeamRoster, ids_to_train
 from kerasrl_cb.policy.trainable import Trainable
-from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.sampling.worker import find_policy
-from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils import arguments
+from kerasrl_cb.utils.archive import Json
+from kerasrl_cb.utils.config import Config
 from kerasrl_cb.utils.files import PathLike, as_file_name
 from kerasrl_cb.utils.random import python_random_seeded
+from kerasrl_cb.utils.trees import Tree
+
+
+class _Renamed:
+    """An optimizer under its policy's id, since Keras logs each rate under its optimizer's name."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer, policy_id: str) -> None:
+        vars(self).update(_optimizer=optimizer, name=as_file_name(policy_id).replace("%", "_"))
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["_optimizer"], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._optimizer, name, value)
 
 
 class _Optimizers:
@@ -28,24 +44,12 @@ class _Optimizers:
     built = True
 
     def __init__(self, policies: Mapping[str, Policy]) -> None:
-        self.optimizers = [policy.optimizer for policy in policies.values()]
-        for policy_id, optimizer in zip(policies, self.optimizers, strict=True):
-            # Keras logs each rate under its optimizer's name.
-            optimizer.name = as_file_name(policy_id).replace("%", "_")
+        self.optimizers = [_Renamed(policy.optimizer, key) for key, policy in policies.items()]
         self.iterations = self.optimizers[0].iterations if self.optimizers else 0
 
 
-class _Members:
-    """Plain containers, which Keras would otherwise copy into tracked ones."""
-
-    def __init__(self, mapping: AgentMapping) -> None:
-        self.policies: dict[str, Policy] = {}
-        self.mapping = mapping
-        self.to_train: list[str] | None = None
-
-
 @keras.saving.register_keras_serializable("kerasrl_cb")
-class MultiAgentPolicy(MultiAgentPersistence, Trainable):
+class MultiAgentPolicy(Trainable):
     """Trains several policies in one env, with the same `fit`, `evaluate`, `save` and `export`.
 
     ```python
@@ -65,14 +69,14 @@ class MultiAgentPolicy(MultiAgentPersistence, Trainable):
             the policies' seeds.
     """
 
-    maps_agents = True
+    roster: TeamRoster
 
     def __init__(
         self,
         policies: Mapping[str, Policy],
         *,
-        policy_mapping_fn: Any = None,
-        policies_to_train: Any = None,
+        policy_mapping_fn: object = None,
+        policies_to_train: object = None,
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
@@ -80,20 +84,23 @@ class MultiAgentPolicy(MultiAgentPersistence, Trainable):
             raise TypeError(
                 f'`policies` must be a dict such as {{"red": rl.PPO()}}. Received: {policies!r}'
             )
+        given = [] if seed is None else ["seed"]
         if seed is None:
             seeds = [getattr(policy, "config", {}).get("seed") for policy in policies.values()]
             seed = next((own for own in seeds if own is not None), None)
-        super().__init__(arguments.optional(arguments.count)("seed", seed), name=name)
-        self.config = Config({"seed": None if seed is None else int(seed)})
-        self._members = _Members(AgentMapping(None))
+        seed = arguments.optional(arguments.count)("seed", seed)
+        super().__init__(seed, name=name)
+        self.config = Config({"seed": seed}, given)
+        self.roster = TeamRoster(self._track)
+        self.persistence = TeamPersistence(self)
         self.members: list[Policy] = []
         for policy_id, policy in policies.items():
             self._check_new(policy_id, policy)
-            self.enrol(policy_id, policy)
+            self.roster.enrol(policy_id, policy)
         self.set_policy_mapping_fn(policy_mapping_fn)
         self.set_policies_to_train(policies_to_train)
 
-    def _check_new(self, policy_id: str, policy: Any) -> None:
+    def _check_new(self, policy_id: str, policy: object) -> None:
         if not isinstance(policy_id, str) or not policy_id:
             raise TypeError(f"A policy's id must be a non-empty string. Received: {policy_id!r}")
         if policy_id in self.policy_map:
@@ -107,68 +114,66 @@ class MultiAgentPolicy(MultiAgentPersistence, Trainable):
                 f"Policy {policy_id!r} is listed twice. To share it, map several agents to one id."
             )
 
-    def enrol(self, policy_id: str, policy: Policy) -> None:
-        if (
-            policy.config["seed"] is None
-            and self.config["seed"] is not None
-            and not policy.timestep
-        ):
-            policy.streams.reseed(self.streams.draw_seed("policies"))
-        policy.policy_id = policy_id
-        self.policy_map[policy_id] = policy
+    def _track(self, policy: Policy) -> None:
+        is_unseeded = policy.config["seed"] is None and self.config["seed"] is not None
+        if is_unseeded and not policy.timestep:
+            policy.run_state.streams.reseed(self._next_seed())
         self.members.append(policy)
-        self.built = any(member.built for member in self.members)
+
+    def _next_seed(self) -> int:
+        return self.run_state.streams.draw_seed("policies")
 
     @property
-    def policy_map(self) -> dict[str, Any]:
-        return self._members.policies
+    def built(self) -> bool:
+        """Whether any of its policies is."""
+        return any(member.built for member in vars(self).get("members", ()))
+
+    @built.setter
+    def built(self, value: bool) -> None:
+        """Keras sets it, but it follows from the policies."""
+
+    @property
+    def policy_map(self) -> dict[str, Policy]:
+        return self.roster.policies
 
     policies = policy_map
 
-    def get_policy(self, policy_id: str) -> Any:
+    def get_policy(self, policy_id: str) -> Policy:
         return find_policy(self.policy_map, policy_id)
 
     @property
-    def policy_mapping_fn(self) -> Any:
-        return self._members.mapping.given
+    def policy_mapping_fn(self) -> object:
+        return self.roster.mapping.given
 
     @policy_mapping_fn.setter
-    def policy_mapping_fn(self, policy_mapping_fn: Any) -> None:
+    def policy_mapping_fn(self, policy_mapping_fn: object) -> None:
         self.set_policy_mapping_fn(policy_mapping_fn)
 
-    def set_policy_mapping_fn(self, policy_mapping_fn: Any) -> None:
+    def set_policy_mapping_fn(self, policy_mapping_fn: object) -> None:
         """Agents that already have a policy keep it to the end of their episode."""
-        self._members.mapping = AgentMapping(policy_mapping_fn).checked(self.policy_map)
-
-    def policy_id_for(self, agent_id: Any, episode: Any, worker: Any) -> str:
-        return self._members.mapping(agent_id, episode, worker, self.policy_map)
+        self.roster.set_mapping(policy_mapping_fn)
 
     @property
     def policies_to_train(self) -> list[str]:
-        return list(self.trained_policies())
+        return list(self.roster.trained())
 
     @policies_to_train.setter
-    def policies_to_train(self, policies_to_train: Any) -> None:
+    def policies_to_train(self, policies_to_train: object) -> None:
         self.set_policies_to_train(policies_to_train)
 
-    def set_policies_to_train(self, policies_to_train: Any) -> None:
+    def set_policies_to_train(self, policies_to_train: object) -> None:
         """Ids, a function that says yes or no to an id, or None for all."""
-        self._members.to_train = _ids_to_train(policies_to_train, list(self.policy_map))
-
-    def trained_policies(self) -> dict[str, Any]:
-        chosen = self._members.to_train
-        ids = self.policy_map if chosen is None else chosen
-        return {key: self.policy_map[key] for key in ids if self.policy_map[key].trained_policies()}
+        self.roster.set_trained(policies_to_train)
 
     def add_policy(
         self,
         policy_id: str,
-        policy_cls: Any = None,
+        policy_cls: type[Policy] | Policy | None = None,
         policy: Policy | None = None,
         *,
-        config: Mapping[str, Any] | None = None,
-        policy_mapping_fn: Any = None,
-        policies_to_train: Any = None,
+        config: Mapping[str, object] | None = None,
+        policy_mapping_fn: object = None,
+        policies_to_train: object = None,
     ) -> Policy:
         """Adds a policy, and returns it built.
 
@@ -187,133 +192,76 @@ class MultiAgentPolicy(MultiAgentPersistence, Trainable):
         mapping = (
             None if policy_mapping_fn is None else AgentMapping(policy_mapping_fn).checked(ids)
         )
-        to_train = _ids_to_train(policies_to_train, ids)
+        to_train = ids_to_train(policies_to_train, ids)
         if not policy.built and (model := self._built_like(type(policy))) is not None:
             if policy.config["seed"] is None:
-                policy.streams.reseed(self.streams.draw_seed("policies"))
-            pairs = (
-                (policy.observation_space, model.observation_space),
-                (policy.action_space, model.action_space),
-            )
+                policy.run_state.streams.reseed(self._next_seed())
+            pairs = zip(policy.builder.spaces, model.builder.spaces, strict=True)
             observed, acted = (theirs if own is None else own for own, theirs in pairs)
-            policy.adapt_to(observed, acted, "The other policies")
-        policy.prepare_run(samples=False)
-        self.enrol(policy_id, policy)
-        self._members.mapping = mapping or self._members.mapping
-        self._members.to_train = self._members.to_train if to_train is None else to_train
+            assert observed is not None and acted is not None
+            policy.builder.adapt_to(observed, acted, "The other policies")
+        self.roster.enrol(policy_id, policy)
+        self.roster.mapping = mapping or self.roster.mapping
+        self.roster.to_train = self.roster.to_train if to_train is None else to_train
         return policy
 
     def _built_like(self, cls: type) -> Policy | None:
         built = [member for member in self.members if member.built]
         return next((member for member in built if type(member) is cls), next(iter(built), None))
 
-    def _like_existing(self, cls: Any, config: Mapping[str, Any]) -> Policy:
+    def _like_existing(self, cls: object, config: Mapping[str, object]) -> Policy:
         if not (inspect.isclass(cls) and issubclass(cls, Policy)):
             raise TypeError(f"`policy_cls` must be a subclass of `rl.Policy`. Received: {cls!r}")
-        model = self._built_like(cls)
-        settings = {**model.config} if type(model) is cls and model is not None else {}
-        settings["seed"] = self.streams.draw_seed("policies")
-        if settings.get("encoder") is not None:
-            with python_random_seeded(settings["seed"]):
+        model, seed = self._built_like(cls), self._next_seed()
+        if model is None or type(model) is not cls:
+            return cls(**{"seed": seed, **config})
+        recipe = construction.recipe_of(model)
+        settings = {**recipe.settings, "seed": seed}
+        if settings["encoder"] is not None:
+            with python_random_seeded(seed):
                 settings["encoder"] = clone_encoder(settings["encoder"])
-        if type(model) is cls and model is not None:
-            return cls.with_settings(settings | dict(config), model.own_arguments)
-        return cls(**(settings | dict(config)))
-
-    def adapt_to_agents(self, spaces: Mapping[Any, Any], source: str, worker: Any) -> None:
-        """Builds what can be built now. Any other policy builds when it first gets an agent."""
-        unbuilt = [member for member in self.members if not member.built]
-        layouts = (
-            [(Layout(o, "observation"), Layout(a, "action")) for o, a in spaces.values()]
-            if unbuilt
-            else []
-        )
-        if layouts and all(
-            a.fits(b) for pair in layouts for a, b in zip(pair, layouts[0], strict=True)
-        ):
-            observed, acted = next(iter(spaces.values()))
-            for policy in unbuilt:
-                policy.adapt_to(observed, acted, f"The env {source}")
-        elif layouts:
-            trial = Episode(0, 0, self.policy_map)
-            for agent_id, pair in spaces.items():
-                policy = self.policy_map[self.policy_id_for(agent_id, trial, worker)]
-                policy.adapt_to(*pair, f"Agent {agent_id!r} of {source}")
-        self.built = any(member.built for member in self.members)
-        self.require_built()
-
-    def blueprint(self) -> Callable[[], Any]:
-        makers, seed = (
-            {key: p.blueprint() for key, p in self.policy_map.items()},
-            self.config["seed"],
-        )
-        return lambda: MultiAgentPolicy({key: make() for key, make in makers.items()}, seed=seed)
-
-    def prepare_run(self, samples: bool) -> None:
-        self._members.mapping.require_present()
-        for member in self.members:
-            member.prepare_run(samples=False)
-        for policy in self.trained_policies().values():
-            policy.prepare_run(samples)
+        given = {*recipe.given, *config}
+        return construction.make(cls, recipe._replace(settings={**settings, **config}, given=given))
 
     @property
-    def default_num_envs(self) -> int:
-        return max(
-            p.default_num_envs for p in (self.trained_policies() or self.policy_map).values()
-        )
+    def optimizer(self) -> _Optimizers:  # type: ignore[override]
+        return _Optimizers(self.roster.trained())
 
-    def update_schedules(self) -> None:
-        for policy in self.trained_policies().values():
-            policy.update_schedules()
-
-    def advance(self, env_steps: int, agent_steps: int) -> None:
-        self.counters["timestep"] += env_steps
-        self.counters["agent_steps"] += agent_steps
-        for policy in self.trained_policies().values():
-            policy.advance(env_steps, 0)
-
-    @property
-    def optimizer(self) -> _Optimizers:
-        return _Optimizers(self.trained_policies())
-
-    def compile(self, optimizer: Any = None, **options: Any) -> None:
+    def compile(
+        self, optimizer: keras.optimizers.Optimizer | str | None = None, **options: Any
+    ) -> None:
         """Compiles each policy that can learn, with a copy of `optimizer`."""
-        for policy in (member for member in self.members if member.can_learn):
-            is_instance = isinstance(optimizer, keras.optimizers.Optimizer)
-            policy.compile(
-                type(optimizer).from_config(optimizer.get_config()) if is_instance else optimizer,
-                **options,
-            )
+        is_instance = isinstance(optimizer, keras.optimizers.Optimizer)
+        for policy in (member for member in self.members if member.learner.can_learn):
+            policy.compile(copy_optimizer(optimizer) if is_instance else optimizer, **options)
 
-    def predict(self, observations: Any, *, policy_id: str | None = None, **options: Any) -> Any:
+    def configure(self, **settings: object) -> NoReturn:
+        raise TypeError(
+            "Each policy has its own settings. Call `get_policy(id).configure(...)`, with one of "
+            f"{list(self.policy_map)}."
+        )
+
+    def predict(self, observations: Tree, *, policy_id: str | None = None, **options: Any) -> Tree:
         """One policy's greedy actions."""
         if policy_id is None:
             raise ValueError(f"Pass `policy_id=`, one of {list(self.policy_map)}.")
         return self.get_policy(policy_id).predict(observations, **options)
 
     def export(
-        self, filepath: PathLike, format: str = "tf_saved_model", verbose: Any = None
+        self, filepath: PathLike, format: str = "tf_saved_model", verbose: object = None
     ) -> None:
         """Exports each policy that has networks into the folder, under its id."""
-        self.require_built()
+        self._require_built()
         suffix = FORMATS[arguments.one_of(*FORMATS)("format", format)]
-        for policy_id, policy in self.policy_map.items():
-            if policy.built and not policy.is_customized("compute_actions"):
-                policy.export(Path(filepath, as_file_name(policy_id) + suffix), format)
+        chosen = {k: p for k, p in self.policy_map.items() if p.built and p.learner.can_learn}
+        for policy_id, policy in chosen.items():
+            try:
+                check_exportable(policy)
+            except ValueError as error:
+                raise ValueError(f"For the policy {policy_id!r}: {error}") from None
+        for policy_id, policy in chosen.items():
+            policy.export(Path(filepath, as_file_name(policy_id) + suffix), format)
 
-
-def _ids_to_train(choice: Any, ids: list[str]) -> list[str] | None:
-    if choice is None:
-        return None
-    if callable(choice):
-        # RLlib's form also takes a batch.
-        padding = [None] * (len(arguments.required_parameters(choice)) - 1)
-        return [key for key in ids if choice(key, *padding)]
-    chosen = [choice] if isinstance(choice, str) else list(choice)
-    for key in chosen:
-        if key not in ids:
-            raise ValueError(
-                f"`policies_to_train` names {key!r}, which is not a policy. "
-                f"{arguments.suggestion(key, ids)}"
-            )
-    return [key for key in ids if key in chosen]
+    @classmethod
+    def from_config(cls, config: Json, custom_objects: Json | None = None) -> Self:
+        return TeamPersistence.from_config(cls, config, custom_objects)

@@ -1,90 +1,138 @@
-"""The part of `MultiAgentPolicy` that saves and restores its policies."""
+"""`TeamPersistence`: several policies as Keras's config, as a state, and as a checkpoint's part."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import keras
 
-from kerasrl_cb.compute.private_keras import all_layers
+from kerasrl_cb.compute.private_keras import all_layers, building_at_once
+from kerasrl_cb.learning.experience import Commit
 from kerasrl_cb.policy.mapping import AgentMapping
-from kerasrl_cb.policy.runtime import PolicyPart
-from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version
+from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
+
+if TYPE_CHECKING:
+    from kerasrl_cb.policy.multi_agent import MultiAgentPolicy
+
+_Team = TypeVar("_Team", bound="MultiAgentPolicy")
 
 
-class MultiAgentPersistence(PolicyPart):
-    def get_config(self) -> dict[str, Any]:
-        policies = [
-            [key, keras.saving.serialize_keras_object(p)] for key, p in self.policy_map.items()
-        ]
+class TeamPersistence:
+    def __init__(self, team: "MultiAgentPolicy") -> None:
+        self._team, self._roster = team, team.roster
+
+    def get_config(self) -> dict[str, object]:
+        policies = self._roster.policies
+        # Keras marks a shared layer only from its second serialisation on, so all go twice.
+        for policy in policies.values() if self._shares_an_encoder() else ():
+            keras.saving.serialize_keras_object(policy)
         return {
             "format_version": FORMAT_VERSION,
-            "name": self.name,
-            "seed": self.config["seed"],
-            "policies": policies,
-            "mapping": self._members.mapping.to_json(),
-            "policies_to_train": self._members.to_train,
+            "name": self._team.name,
+            "seed": self._team.config["seed"],
+            "policies": [[k, keras.saving.serialize_keras_object(p)] for k, p in policies.items()],
+            "mapping": self._roster.mapping.to_json(),
+            "policies_to_train": self._roster.to_train,
         }
 
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+    def _shares_an_encoder(self) -> bool:
+        encoders = [policy.config["encoder"] for policy in self._roster.policies.values()]
+        layers = [id(x) for encoder in encoders if encoder is not None for x in all_layers(encoder)]
+        return len(set(layers)) < len(layers)
+
+    @staticmethod
+    def from_config(kind: type[_Team], config: Json, custom_objects: Json | None) -> _Team:
         check_format_version(config["format_version"], "The saved policy")
-        policies = {
-            k: keras.saving.deserialize_keras_object(p, custom_objects)
-            for k, p in config["policies"]
-        }
-        model = cls(policies, **{key: config[key] for key in ("name", "seed", "policies_to_train")})
-        model._members.mapping = AgentMapping.from_json(config["mapping"])
-        return model
+        with building_at_once():
+            policies = {
+                key: keras.saving.deserialize_keras_object(saved, custom_objects)
+                for key, saved in config["policies"]
+            }
+        team = kind(policies, **{key: config[key] for key in ("name", "seed", "policies_to_train")})
+        team.roster.mapping = AgentMapping.from_json(config["mapping"])
+        return team
 
-    def get_state(self) -> dict[str, Any]:
-        states = {
-            key: policy.get_state() for key, policy in self.policy_map.items() if policy.built
-        }
-        return {"policies": states, "runtime": self._runtime.get_state()}
+    def get_facts(self) -> dict[str, object]:
+        return {}
 
-    def stage_state(self, state: Mapping[str, Any]) -> Callable[[], None]:
-        steps = [self.get_policy(key).stage_state(own) for key, own in state["policies"].items()]
-        return lambda: self._apply(steps, state["runtime"])
+    def take_facts(self, facts: Json) -> None:
+        """Each policy has its own."""
 
-    def _apply(self, steps: list[Callable[[], None]], runtime: dict[str, Any]) -> None:
+    def get_state(self) -> dict[str, object]:
+        built = {key: p.get_state() for key, p in self._roster.policies.items() if p.built}
+        return {"policies": built, "runtime": self._team.run_state.get_state()}
+
+    def stage_state(self, state: Json) -> Commit:
+        steps = [
+            self._team.get_policy(key).persistence.stage_state(own)
+            for key, own in state["policies"].items()
+        ]
+        return lambda: self._commit(steps, state["runtime"])
+
+    def _commit(self, steps: list[Commit], run_state: Json) -> None:
         for step in steps:
             step()
-        self._runtime.set_state(runtime)
-        self.built = any(member.built for member in self.members)
+        self._team.run_state.set_state(run_state)
 
-    def get_run_state(self) -> dict[str, Any]:
-        states = {
-            key: policy.get_run_state() for key, policy in self.policy_map.items() if policy.built
-        }
+    def outline(self) -> Json:
+        outlines = {key: p.persistence.outline() for key, p in self._roster.policies.items()}
+        return {"policies": outlines, "to_train": self._roster.to_train}
+
+    def get_run_state(self) -> Json:
+        policies = self._roster.policies
         return {
             "config": self.get_config(),
-            "policies": states,
-            "runtime": self._runtime.get_state(),
+            "policies": {k: p.persistence.get_run_state() for k, p in policies.items() if p.built},
+            "runtime": self._team.run_state.get_state(),
         }
 
-    def stage_run_state(self, state: Mapping[str, Any]) -> Callable[[], None]:
+    def stage_run_state(self, state: Json, first: Json, rate_has_adapted: bool) -> Commit:
         """Policies that were added in mid-run come back from their saved settings."""
         if "policies" not in state:
             raise ValueError("The checkpoint is of a lone policy, but this is a MultiAgentPolicy.")
-        config = state["config"]
-        classes = {type(layer).__name__: type(layer) for layer in all_layers(self)}
+        config, roster = state["config"], self._roster
+        self._check_choices(config, first)
+        classes = {type(layer).__name__: type(layer) for layer in all_layers(self._team)}
         added = {
             key: keras.saving.deserialize_keras_object(saved, classes)
             for key, saved in config["policies"]
-            if key not in self.policy_map
+            if key not in roster.policies
         }
-        steps = [
-            (self.policy_map | added)[key].stage_run_state(own)
-            for key, own in state["policies"].items()
-        ]
+        steps = []
+        for key, own in state["policies"].items():
+            persistence = (roster.policies | added)[key].persistence
+            try:
+                own_first = first.get("policies", {}).get(key, {})
+                steps.append(persistence.stage_run_state(own, own_first, rate_has_adapted))
+            except ValueError as error:
+                raise ValueError(f"For the policy {key!r}: {error}") from error
 
-        def apply() -> None:
+        def commit() -> None:
             for key, policy in added.items():
-                policy.prepare_run(samples=False)
-                self.enrol(key, policy)
-            self._apply(steps, state["runtime"])
-            self._members.to_train = config["policies_to_train"]
+                roster.enrol(key, policy)
+            self._commit(steps, state["runtime"])
+            roster.to_train = config["policies_to_train"]
             if not (mapping := AgentMapping.from_json(config["mapping"])).is_missing:
-                self._members.mapping = mapping
+                roster.mapping = mapping
 
-        return apply
+        return commit
+
+    def _check_choices(self, saved: Json, first: Json) -> None:
+        seed, to_train = self._team.config["seed"], self._roster.to_train
+        differences = []
+        if "seed" in self._team.config.given and seed != saved["seed"]:
+            differences.append(f"`seed` is {seed} here, and {saved['seed']} there")
+        known = (None, saved["policies_to_train"], first.get("to_train", to_train))
+        if to_train not in known:
+            differences.append(f"`policies_to_train` is {to_train} here, and {known[1]} there")
+        if differences:
+            raise ValueError(
+                f"The checkpoint is of a run with other settings: {'; '.join(differences)}. Give a "
+                "new run a folder of its own."
+            )
+
+    def blueprint(self) -> Callable[[], "MultiAgentPolicy"]:
+        from kerasrl_cb.policy.multi_agent import MultiAgentPolicy
+
+        makers = {key: p.persistence.blueprint() for key, p in self._roster.policies.items()}
+        seed = self._team.config["seed"]
+        return lambda: MultiAgentPolicy({key: make() for key, make in makers.items()}, seed=seed)

@@ -1,170 +1,287 @@
-"""The part of `Policy` that says what is saved, and takes it back."""
+"""`PolicyPersistence`: one policy as Keras's config, as a state, and as part of a checkpoint."""
 
-import contextvars
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import keras
 import numpy as np
 
-from kerasrl_cb.policy.runtime import PolicyPart
-from kerasrl_cb.policy.settings import (
-    Config,
-    declared_settings,
-    settings_from_json,
-    settings_to_json,
-)
+from kerasrl_cb.compute.private_keras import building_at_once, set_own_trainable
+from kerasrl_cb.compute.private_tensorflow import read_scalar
+from kerasrl_cb.learning import slots
+from kerasrl_cb.learning.coefficients import shortest_decimal
+from kerasrl_cb.learning.experience import Commit
+from kerasrl_cb.learning.optimizers import FusedAdam
+from kerasrl_cb.networks.freezing import Flags, Trainability
+from kerasrl_cb.networks.network import refresh_normalization
+from kerasrl_cb.policy import construction, format_1, resuming
+from kerasrl_cb.policy.blueprint import blueprint_of
+from kerasrl_cb.policy.configurer import Configurer
+from kerasrl_cb.policy.settings import declared_settings, settings_from_json, settings_to_json
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
-from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version
+from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
+from kerasrl_cb.utils.arguments import non_negative
+from kerasrl_cb.utils.derived import Derived
 
-KERAS_ARGUMENTS = ("name", "dtype", "trainable")
-# A subclass's constructor may fix some settings and hide others, so saved ones go around it.
-_saved_settings: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar(
-    "saved_settings", default=None
-)
+if TYPE_CHECKING:
+    from kerasrl_cb.policy.policy import Policy
 
-
-def take_saved_settings() -> dict[str, Any]:
-    """Those of the policy being loaded, once: a policy that it makes in turn is a new one."""
-    settings = _saved_settings.get() or {}
-    _saved_settings.set(None)
-    return settings
+_Policy = TypeVar("_Policy", bound="Policy")
 
 
-class Persistence(PolicyPart):
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        policy = super().__new__(cls, *args, **kwargs)
-        signature = inspect.signature(cls.__init__)
-        try:
-            given = signature.bind(policy, *args, **kwargs).arguments
-        except TypeError:
-            given = {}
-        named = [
-            n
-            for n, p in signature.parameters.items()
-            if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-        ]
-        own = {name: given[name] for name in named[1:] if name in given}
-        vars(policy)["_constructor_arguments"] = Config(own)
-        return policy
+class PolicyPersistence:
+    """A `stage_` method checks, and returns the function that then applies."""
 
-    @property
-    def own_arguments(self) -> Mapping[str, Any]:
-        """What a subclass's constructor was given, besides settings."""
-        given = self._constructor_arguments
-        return Config({k: v for k, v in given.items() if k not in (*self.config, *KERAS_ARGUMENTS)})
+    def __init__(self, policy: "Policy", configurer: Configurer, derived: Derived) -> None:
+        self._policy, self._configurer, self._derived = policy, configurer, derived
+        self._saved_flags: Flags | None = None
+        self._is_from_format_1 = False
+        self._loaded_under: Json | None = None
 
-    def get_config(self) -> dict[str, Any]:
-        own = self.own_arguments
+    def get_config(self) -> dict[str, object]:
+        policy = self._policy
+        policy.learner.refresh()
+        recipe = construction.recipe_of(policy)
         return {
             "format_version": FORMAT_VERSION,
-            "name": self.name,
-            "dtype": self.dtype_policy.name,
-            **{name: keras.saving.serialize_keras_object(value) for name, value in own.items()},
-            **settings_to_json(self.config),
+            "name": policy.name,
+            "trainable": policy.trainable,
+            "trainable_flags": list(Trainability(policy).read()) if policy.built else None,
+            "given_settings": list(recipe.given),
+            **{k: keras.saving.serialize_keras_object(v) for k, v in recipe.own_arguments.items()},
+            **settings_to_json(recipe.settings),
         }
 
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
-        config = dict(config)
-        check_format_version(config.pop("format_version", FORMAT_VERSION), "The saved policy")
-        names = config.keys() & {*declared_settings(cls), *KERAS_ARGUMENTS}
-        with keras.saving.custom_object_scope(custom_objects or {}):
+    @staticmethod
+    def from_config(kind: type[_Policy], saved: Json, custom_objects: Json | None) -> _Policy:
+        config = dict(saved)
+        version = config.pop("format_version", FORMAT_VERSION)
+        check_format_version(version, "The saved policy")
+        trainable, flags = config.pop("trainable", True), config.pop("trainable_flags", None)
+        given, declared = config.pop("given_settings", None), declared_settings(kind)
+        names = config.keys() & {*declared, *construction.KERAS_ARGUMENTS}
+        with keras.saving.custom_object_scope(dict(custom_objects or {})), building_at_once():
             settings = settings_from_json({name: config.pop(name) for name in names})
             own = {
                 k: v if isinstance(v, str) else keras.saving.deserialize_keras_object(v)
                 for k, v in config.items()
             }
-        return cls.with_settings(settings, own)
+            policy = construction.make(kind, construction.Recipe(settings, given or (), own))
+        persistence = policy.persistence
+        if given is None:
+            defaults = format_1.defaults(policy).items()
+            known = {name: value for name, value in defaults if name in declared}
+            policy.config.given = set(persistence._configurer.differing(known))
+        set_own_trainable(policy, trainable)
+        persistence._saved_flags, persistence._is_from_format_1 = (
+            flags and Flags(*flags),
+            version == 1,
+        )
+        if policy.built:
+            persistence.apply_saved_freezing()
+        return policy
 
-    @classmethod
-    def with_settings(cls, settings: dict[str, Any], own_arguments: Mapping[str, Any]) -> Self:
-        """A policy with exactly these settings, whatever its constructor would pass on."""
-        named = inspect.signature(cls.__init__).parameters
-        token = _saved_settings.set(settings)
-        try:
-            return cls(
-                **own_arguments,
-                **{name: value for name, value in settings.items() if name in named},
-            )
-        finally:
-            _saved_settings.reset(token)
+    def apply_saved_freezing(self) -> None:
+        flags, self._saved_flags = self._saved_flags, None
+        if flags and len(flags.weights) == len(self._policy.weights):
+            Trainability(self._policy).write(flags)
+            self._policy.builder.keep_freezing()
 
-    def get_build_config(self) -> dict[str, Any] | None:
-        if not self.built:
+    def get_spaces(self) -> dict[str, object] | None:
+        if not self._policy.built:
             return None
-        return {"spaces": [space_to_json(self.observation_space), space_to_json(self.action_space)]}
+        return {"spaces": list(map(space_to_json, self._policy.builder.spaces))}
 
-    def build_from_config(self, config: Mapping[str, Any] | None) -> None:
-        if config:
-            observed, acted = map(space_from_json, config["spaces"])
-            self.adapt_to(observed, acted, "The saved policy")
+    def set_spaces(self, saved: Json | None) -> None:
+        if saved:
+            observed, acted = map(space_from_json, saved["spaces"])
+            self._policy.builder.adapt_to(observed, acted, "The saved policy")
 
-    def get_state(self) -> dict[str, Any]:
-        """Weights, optimizer state, counters and random streams, as arrays and plain values."""
-        self.require_built()
+    def get_compile_config(self) -> dict[str, object]:
+        policy = self._policy
         return {
-            "format_version": FORMAT_VERSION,
-            "algorithm": type(self).__name__,
-            "build_config": self.get_build_config(),
-            "weights": self.get_weights(),
-            "layer_seeds": [variable.numpy() for variable in self._layer_seeds()],
-            "optimizer_variables": [variable.numpy() for variable in self.optimizer.variables],
-            "runtime": self._runtime.get_state(),
-            "global_timestep": self.timestep,
+            "optimizer": keras.saving.serialize_keras_object(policy.optimizer),
+            "decay_exclusions": slots.get_decay_exclusions(policy.optimizer, policy.weights),
+            "run_eagerly": policy.run_eagerly,
+            "jit_compile": policy.learner.jit,
         }
 
-    def _layer_seeds(self) -> list[keras.Variable]:
-        weights = {id(weight) for weight in self.weights}
-        return [variable for variable in self.variables if id(variable) not in weights]
+    def compile_from_config(self, saved: Json) -> None:
+        policy = self._policy
+        optimizer = keras.saving.deserialize_keras_object(saved["optimizer"])
+        slots.set_decay_exclusions(optimizer, policy.weights, saved.get("decay_exclusions", ()))
+        policy.optimizer = optimizer
+        policy.compile(run_eagerly=saved["run_eagerly"], jit_compile=saved["jit_compile"])
+        if self._is_from_format_1 and not isinstance(slots.with_inner(optimizer)[-1], FusedAdam):
+            self._configurer.take_rate_from_optimizer()
 
-    def stage_state(self, state: Mapping[str, Any]) -> Callable[[], None]:
-        """Checks a state, and returns the function that applies it."""
-        check_format_version(state.get("format_version", FORMAT_VERSION), "The state")
-        self.build_from_config(state.get("build_config"))
-        self.require_built()
-        groups = {"weights": self.weights, "layer_seeds": self._layer_seeds()}
-        groups["optimizer_variables"] = self.optimizer.variables
-        pairs: list[tuple[Any, Any]] = []
-        for name, variables in groups.items():
-            if name != "weights" and name not in state:
-                continue
-            if [np.shape(value) for value in state[name]] != [tuple(v.shape) for v in variables]:
-                raise ValueError(
-                    f"The saved {name.replace('_', ' ')} of a {state.get('algorithm', 'policy')} "
-                    f"do not match this {type(self).__name__}'s. Make it with the same settings, "
-                    "encoder and optimizer."
-                )
-            pairs += zip(variables, state[name], strict=True)
+    def get_facts(self) -> dict[str, object]:
+        """What goes beside the weights, wherever they are saved."""
+        learner = self._policy.learner
+        learner.refresh()
+        return {
+            "optimized": learner.optimized,
+            "coefficient_settings": learner.coefficients.settings(),
+        }
 
-        def apply() -> None:
-            for variable, value in pairs:
+    def take_facts(self, facts: Json) -> None:
+        """While Keras loads a file, before it comes to the optimizer."""
+        policy = self._policy
+        if "optimized" in facts:
+            self._loaded_under = facts["coefficient_settings"]
+            policy.learner.optimize(facts["optimized"])
+        else:
+            self._loaded_under = format_1.coefficient_settings(policy)
+            if policy.built and policy.learner.can_learn:
+                vars(policy.optimizer)["load_own_variables"] = self._load_optimizer_of_format_1
+
+    def _load_optimizer_of_format_1(self, store: Mapping[str, np.ndarray]) -> None:
+        policy, optimizer = self._policy, self._policy.optimizer
+        del vars(optimizer)["load_own_variables"]
+        values = [np.asarray(store[str(place)]) for place in range(len(store.keys()))]
+        is_own_file, self._is_from_format_1 = self._is_from_format_1, False
+        if guess := format_1.guess_optimized(policy, [value.shape for value in values]):
+            policy.learner.optimize(guess[0])
+            for layer in guess[1] if is_own_file else ():
+                layer.trainable = False
+        if guess or not is_own_file:
+            optimizer.load_own_variables(store)
+            return
+        # The moments cannot be told apart, but the step count and the rate come first.
+        for variable, value in zip(optimizer.variables[:2], values, strict=False):
+            if not (variable.shape or value.shape):
                 variable.assign(value)
-            self.drop_stale_copies()
-            if "runtime" in state:
-                self._runtime.set_state(state["runtime"])
-            self.counters["timestep"] = int(state.get("global_timestep", self.timestep))
 
-        return apply
+    def optimizer_shapes(self, optimized: Sequence[int]) -> format_1.Shapes:
+        """Of the optimizer's variables, if it were for these weights."""
+        learner, optimizer = self._policy.learner, self._policy.optimizer
+        if list(optimized) == (current := learner.optimized):
+            return [tuple(variable.shape) for variable in optimizer.variables]
+        values = [variable.numpy() for variable in optimizer.variables]
+        try:
+            learner.optimize(optimized)
+            return [tuple(variable.shape) for variable in optimizer.variables]
+        finally:
+            learner.optimize(current)
+            for variable, value in zip(optimizer.variables, values, strict=True):
+                variable.assign(value)
 
-    def get_run_state(self) -> dict[str, Any]:
-        replay = self.replay_buffer.get_state() if self.off_policy else None
-        return {"policy": self.get_state(), "replay": replay}
+    @contextlib.contextmanager
+    def loading(self, coefficient_settings: Json | None = None) -> Iterator[None]:
+        """Around any setting of weights from outside, so that `config` stays true."""
+        policy, self._loaded_under = self._policy, coefficient_settings
+        own = policy.learner.coefficients.values()
+        try:
+            yield
+        finally:
+            vars(policy.optimizer).pop("load_own_variables", None)
+        policy.learner.coefficients.reconcile(own, self._loaded_under)
+        self.refresh_constants()
 
-    def stage_run_state(self, state: Mapping[str, Any]) -> Callable[[], None]:
-        saved = state["policy"]["algorithm"] if "policy" in state else "MultiAgentPolicy"
-        if saved != type(self).__name__:
-            raise ValueError(
-                f"The checkpoint is of a {saved}, but this is a {type(self).__name__}."
+    def refresh_constants(self) -> None:
+        """After weights were set. Traces hold those of a `Normalization` layer as constants."""
+        if refresh_normalization(self._policy):
+            self._derived.clear()
+
+    def _layer_seeds(self) -> list[keras.Variable]:
+        weights = set(map(id, self._policy.weights))
+        return [variable for variable in self._policy.variables if id(variable) not in weights]
+
+    def get_state(self) -> dict[str, object]:
+        policy = self._policy
+        policy.builder.require_built()
+        adapted = policy.learner.coefficients.adapted()
+        return {
+            "format_version": FORMAT_VERSION,
+            "algorithm": type(policy).__name__,
+            "build_config": self.get_spaces(),
+            **self.get_facts(),
+            "weights": list(policy.get_weights()),
+            "layer_seeds": [variable.numpy() for variable in self._layer_seeds()],
+            "optimizer_variables": [variable.numpy() for variable in policy.optimizer.variables],
+            "runtime": policy.run_state.get_state(),
+            "global_timestep": policy.timestep,
+            **{key: shortest_decimal(read_scalar(variable)) for key, variable in adapted.items()},
+        }
+
+    def _optimized_in(self, state: Json) -> Sequence[int] | None:
+        """The weights that the state's optimizer was for; None if this one cannot take it."""
+        shapes = list(map(np.shape, state["optimizer_variables"]))
+        if "optimized" in state:
+            return (
+                state["optimized"] if self.optimizer_shapes(state["optimized"]) == shapes else None
             )
-        apply_policy = self.stage_state(state["policy"])
-        replay = self.new_replay_buffer() if self.off_policy else None
-        if replay is not None:
-            replay.set_state(state["replay"])
+        guess = format_1.guess_optimized(self._policy, shapes)
+        return guess[0] if guess else None
 
-        def apply() -> None:
-            apply_policy()
-            self._runtime.replay = replay
+    def stage_state(self, state: Json) -> Commit:
+        policy = self._policy
+        version = state.get("format_version", FORMAT_VERSION)
+        check_format_version(version, "The state")
+        self.set_spaces(state.get("build_config"))
+        policy.builder.require_built()
 
-        return apply
+        def mismatch(what: str) -> ValueError:
+            return ValueError(
+                f"The saved {what} of a {state.get('algorithm', 'policy')} do not match this "
+                f"{type(policy).__name__}'s. Make it with the same settings, encoder and optimizer."
+            )
+
+        pairs: list[tuple[keras.Variable, object]] = []
+        for name, variables in (("weights", policy.weights), ("layer_seeds", self._layer_seeds())):
+            if name == "weights" or name in state:
+                if list(map(np.shape, state[name])) != [tuple(v.shape) for v in variables]:
+                    raise mismatch(name.replace("_", " "))
+                pairs += zip(variables, state[name], strict=True)
+        optimized = None
+        if "optimizer_variables" in state and (optimized := self._optimized_in(state)) is None:
+            raise mismatch("optimizer variables")
+        adapted = policy.learner.coefficients.adapted()
+        pairs += [(v, non_negative(key, state[key])) for key, v in adapted.items() if key in state]
+        assumed = format_1.coefficient_settings(policy) if version == 1 else None
+
+        def commit() -> None:
+            with self.loading(state.get("coefficient_settings", assumed)):
+                if optimized is not None:
+                    policy.learner.optimize(optimized)
+                    values = state["optimizer_variables"]
+                    pairs.extend(zip(policy.optimizer.variables, values, strict=True))
+                for variable, value in pairs:
+                    variable.assign(value)
+                if "runtime" in state:
+                    policy.run_state.set_state(state["runtime"])
+                clocks = policy.run_state.clocks
+                clocks.timestep = int(state.get("global_timestep", clocks.timestep))
+
+        return commit
+
+    def take_settings(self, settings: Json) -> None:
+        """A checkpoint's or the driver's. If the networks depend on them, they are made anew."""
+        policy, changed = self._policy, self._configurer.differing(settings)
+        if not changed.keys() & self._configurer.fixed():
+            self._configurer.apply(changed)
+            return
+        recipe, spaces, earlier = construction.recipe_of(policy), self.get_spaces(), policy.config
+        optimizer, run_state = slots.copy_optimizer(policy.optimizer), policy.run_state
+        how = {"run_eagerly": policy.run_eagerly, "jit_compile": policy.learner.jit}
+        settings = {**recipe.settings, **changed, "name": policy.name}
+        construction.make_again(policy, recipe._replace(settings=settings))
+        policy.config.change(earlier.changes | changed)
+        policy.run_state.is_replica = run_state.is_replica
+        policy.optimizer = optimizer
+        policy.compile(**how)  # type: ignore[arg-type]
+        policy.learner.coefficients.follow_settings(changed)
+        policy.persistence.set_spaces(spaces)
+
+    def outline(self) -> Json:
+        return resuming.outline(self._policy)
+
+    def get_run_state(self) -> Json:
+        return resuming.get_run_state(self._policy)
+
+    def stage_run_state(self, state: Json, first: Json, rate_has_adapted: bool) -> Commit:
+        return resuming.stage_run_state(self._policy, state, first, rate_has_adapted)
+
+    def blueprint(self) -> Callable[[], "Policy"]:
+        return blueprint_of(self._policy)

@@ -1,30 +1,43 @@
 """`Policy`: a Keras model that acts and learns."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
 
+import gymnasium as gym
 import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from kerasrl_cb.compute.private_tensorflow import with_autograph, write_variable
-from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
-from kerasrl_cb.learning.gradients import UpdateGuard
+from kerasrl_cb.data.replay import ReplayBuffer
+from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
+from kerasrl_cb.learning.learner import Learner
 from kerasrl_cb.learning.optimizers import FusedAdam
-from kerasrl_cb.policy.acting import Acting
-from kerasrl_cb.policy.building import Building
+from kerasrl_cb.learning.protocols import Stats
+from kerasrl_cb.learning.replayed import Replayed
+from kerasrl_cb.learning.updates import Jit
+from kerasrl_cb.networks.builder import NetworkBuilder
+from kerasrl_cb.policy import construction
+from kerasrl_cb.policy.configurer import Configurer
+from kerasrl_cb.policy.definition import PolicyDefinition
 from kerasrl_cb.policy.export import export_policy
-from kerasrl_cb.policy.learning import Learning
-from kerasrl_cb.policy.map_of_one import MapOfOne
-from kerasrl_cb.policy.persistence import KERAS_ARGUMENTS, Persistence, take_saved_settings
-from kerasrl_cb.policy.settings import checked_config
+from kerasrl_cb.policy.persistence import PolicyPersistence
+from kerasrl_cb.policy.predictor import Predictor, State
+from kerasrl_cb.policy.rosters import LoneRoster
+from kerasrl_cb.policy.settings import experience_kind
 from kerasrl_cb.policy.trainable import Trainable
+from kerasrl_cb.sampling.actor import Actor
+from kerasrl_cb.sampling.protocols import Actions
+from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils import arguments
+from kerasrl_cb.utils.archive import Json
+from kerasrl_cb.utils.derived import Derived
 from kerasrl_cb.utils.files import PathLike
+from kerasrl_cb.utils.overrides import is_stock, stock
+from kerasrl_cb.utils.trees import Tree
 
-_TRACED_METHODS = ("action_distribution", "compute_loss", "train_step", "value_loss")
 
-
-class Policy(Acting, Learning, Building, Persistence, MapOfOne, Trainable):
+class Policy(Trainable, PolicyDefinition):
     """The base of all algorithms. Settings are keywords, and can be read from `policy.config`.
 
     A subclass lists mixins before `Policy`, declares any `settings` of its own, and defines
@@ -32,60 +45,107 @@ class Policy(Acting, Learning, Building, Persistence, MapOfOne, Trainable):
     `compute_actions` alone.
 
     Attributes:
+        config: the settings in use. `configure` changes them.
+        settings: a class's own `Setting`s by name, and its changes to inherited defaults.
         off_policy: whether it learns from replay, whose settings it then has.
         loss_ignores_padding: whether the loss averages with `batch.mean`. Batches of changing
             size are then padded, and share one compiled program.
-        default_num_envs: copies of the env, when `fit` is not told.
         steps_per_update: off-policy, the env steps per update when `gradient_steps` is None.
+        input_encoder: the layer that normalises and encodes observations.
+        reward_moments: with `normalize_rewards`, the layer that holds their running scale.
+        builder: holds the spaces, and makes the networks.
+        action_runner: the actor, which holds the traced act functions.
+        learner: holds the compiled updates, and the coefficients.
+        experience: turns rows into batches to learn from, through replay or at once.
     """
 
-    settings: dict[str, Any] = {}
-    optimizer: Any
-    off_policy = False
-    loss_ignores_padding = False
-    steps_per_update = 4
-    learns_from_rewards = True
-    has_critic = False
-    noise_size = 0
-    policy_id = DEFAULT_POLICY_ID
-    _num_states = _torsos_made = 0
+    roster: LoneRoster
+    persistence: PolicyPersistence
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        policy = super().__new__(cls, *args, **kwargs)
+        construction.note_arguments(policy, args, kwargs)
+        return policy
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        for name in () if cls.__module__.startswith("kerasrl_cb.") else _TRACED_METHODS:
-            if inspect.isfunction(method := vars(cls).get(name)):
-                setattr(cls, name, with_autograph(method))
+        construction.prepare_subclass(cls)
 
-    def __init__(self, **settings: Any) -> None:
-        settings |= take_saved_settings()
-        keras_arguments = {name: settings.pop(name) for name in KERAS_ARGUMENTS if name in settings}
-        config = checked_config(type(self), settings)
+    def __init__(self, **settings: object) -> None:
+        config, keras_arguments = construction.split_arguments(type(self), settings)
         super().__init__(config["seed"], **keras_arguments)
-        self.config = config
-        self._runtime.is_trained = self.can_learn
-        self.update_guard = UpdateGuard()
-        self.add_mixin_weights()
-        self.compile()
-        if config["observation_space"] is not None and config["action_space"] is not None:
-            self.adapt_to(config["observation_space"], config["action_space"], "The policy")
-
-    def add_mixin_weights(self) -> None:
-        """Mixins make their variables here, each calling `super()` first."""
-
-    def add_scalar(self, name: str, value: float, trainable: bool = False) -> keras.Variable:
-        """A float32 weight. Compiled code reads it anew at each call, and it is saved."""
-        initializer = keras.initializers.Constant(value)
-        return self.add_weight(
-            (), initializer, "float32", trainable=trainable, autocast=False, name=name
+        construction.check_precision(self.dtype_policy)
+        self.config, self._derived = config, Derived()
+        self.experience = experience_kind(type(self))(self)
+        self.builder = NetworkBuilder(
+            config, self.run_state, self.experience.hidden_gain, self._build
         )
+        self.action_runner = Actor(self, self._derived, self._has_critic)
+        can_learn = is_stock(self.compute_actions) or not is_stock(self.action_distribution)
+        self.learner = Learner(self, self.experience, self._derived, can_learn)
+        self.learner.needs_recorded_data = self._needs_recorded_data
+        self.roster = LoneRoster(self)
+        self._predictor = Predictor(self, self._derived)
+        configurer = Configurer(self, self._derived, self._check_spaces)
+        self.persistence = PolicyPersistence(self, configurer, self._derived)
+        self.optimizer = FusedAdam(config["lr"], name="adam")
+        self._add_coefficients()
+        self._configurer = configurer
+        self.compile()
+        observed, acted = self.builder.spaces
+        if observed is not None and acted is not None:
+            self.builder.adapt_to(observed, acted, "The policy")
+        config.is_being_built_in = construction.is_in_users_constructor(self)
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if "_configurer" in vars(self):
+                self._configurer.check_assignment(name)
+            super().__setattr__(name, value)
+
+    def _build(self, observations: Layout, actions: Layout) -> None:
+        builder = self.builder
+        with self.config.building_in(False):
+            self._check_spaces(observations, actions)
+            self.experience.check_fits(observations)
+        builder.observations, builder.actions = observations, actions
+        if self.learner.can_learn:
+            builder.make_normalizers()
+            self.input_encoder = builder.input_encoder
+            if builder.reward_moments is not None:
+                self.reward_moments = builder.reward_moments
+            with builder.making_layers(self.dtype_policy):
+                with self.config.building_in():
+                    self.build_networks()
+                    self._complete_networks()
+                # This call also builds any layer of a user's that is still lazy.
+                example = self.as_inputs(builder.example_columns())
+                builder.noise_size = self.action_distribution(example).noise_size
+        self.built = True
+        self.persistence.apply_saved_freezing()
+        self.learner.refresh()
+
+    def configure(self, **settings: object) -> Self:
+        """Changes settings from the next round on, also in a callback, and returns the policy.
+
+        It checks all, and then applies all or none. Replay, the optimizer's moments and the
+        counters are kept. A setting that the networks were built from is refused.
+
+        ```python
+        policy.configure(lr=1e-5, entropy_coeff=0.01).fit("CartPole-v1")
+        ```
+        """
+        self._configurer.configure(settings)
+        return self
 
     def compile(
         self,
-        optimizer: Any = None,
+        optimizer: keras.optimizers.Optimizer | str | None = None,
         *,
         run_eagerly: bool = False,
-        jit_compile: Any = "auto",
-        **options: Any,
+        jit_compile: Jit = "auto",
+        **options: object,
     ) -> None:
         """Optional.
 
@@ -98,106 +158,156 @@ class Policy(Acting, Learning, Building, Persistence, MapOfOne, Trainable):
             raise TypeError(
                 f"A policy's `compile` takes no `{unused[0]}`: the algorithm supplies the loss."
             )
-        jit_choice = arguments.one_of("auto", True, False)("jit_compile", jit_compile)
+        jit = arguments.one_of("auto", True, False)("jit_compile", jit_compile)
+        current, rate = self.optimizer, self.config["lr"]
+        brings_rate = optimizer not in (None, current) and not isinstance(optimizer, str)
         if isinstance(optimizer, str):
-            optimizer = keras.optimizers.get(
-                {"class_name": optimizer, "config": {"learning_rate": self.config["lr"]}}
-            )
-        optimizer = (
-            optimizer
-            or getattr(self, "optimizer", None)
-            or FusedAdam(self.config["lr"], name="adam")
-        )
-        self.check_optimizer(optimizer)
-        super().compile(
-            optimizer, run_eagerly=run_eagerly, jit_compile=jit_choice is True, **options
-        )
-        self.jit_choice = jit_choice
-        self._runtime.compiled.clear()
-        if self.built and self.can_learn:
-            self._fit_optimizer_to_weights()
-
-    def check_optimizer(self, optimizer: keras.optimizers.Optimizer) -> None:
-        """Mixins raise here if they cannot work with it."""
-
-    def _fit_optimizer_to_weights(self) -> None:
-        trainable, known = self.trainable_variables, self._runtime.optimized
-        is_same = known is not None and known[0] is self.optimizer
-        if is_same and known[1] != [id(variable) for variable in trainable]:
-            # Layers were frozen or thawed. An optimizer cannot be built twice.
-            self.optimizer = type(self.optimizer).from_config(self.optimizer.get_config())
-            self._runtime.compiled.clear()
-        if not self.optimizer.built:
-            self.optimizer.build(trainable)
-        self._runtime.optimized = self.optimizer, [id(variable) for variable in trainable]
-
-    def get_compile_config(self) -> dict[str, Any]:
-        optimizer = keras.saving.serialize_keras_object(self.optimizer)
-        return {
-            "optimizer": optimizer,
-            "run_eagerly": self.run_eagerly,
-            "jit_compile": self.jit_choice,
-        }
-
-    def compile_from_config(self, config: Mapping[str, Any]) -> None:
-        optimizer = keras.saving.deserialize_keras_object(config["optimizer"])
-        self.compile(
-            optimizer, run_eagerly=config["run_eagerly"], jit_compile=config["jit_compile"]
-        )
-
-    def is_customized(self, method: str) -> bool:
-        stock = (
-            getattr(Acting, method, None)
-            or getattr(Learning, method, None)
-            or getattr(Building, method)
-        )
-        return getattr(getattr(self, method), "__func__", None) is not stock
+            description = {"class_name": optimizer, "config": {"learning_rate": rate}}
+            optimizer = keras.optimizers.get(description)
+        optimizer = optimizer or current
+        self._configurer.check_optimizer(optimizer)
+        super().compile(optimizer, run_eagerly=run_eagerly, jit_compile=jit is True, **options)
+        if brings_rate:
+            self._configurer.take_rate_from_optimizer()
+        self.learner.jit = jit
+        self.learner.coefficients.follow_schedules(always=True)
+        self._derived.clear()
+        self.learner.refresh()
 
     @property
-    def can_learn(self) -> bool:
-        """False for a scripted policy."""
-        return self.is_customized("action_distribution") or not self.is_customized(
-            "compute_actions"
-        )
+    def observation_space(self) -> gym.Space | None:
+        """None until it is given, or the policy is built."""
+        return self.builder.spaces[0]
 
     @property
-    def default_num_envs(self) -> int:
-        return 1 if self.off_policy else 8
+    def action_space(self) -> gym.Space | None:
+        """None until it is given, or the policy is built."""
+        return self.builder.spaces[1]
 
-    def prepare_run(self, samples: bool) -> None:
-        """Takes up changes made since the last run, such as frozen layers or `run_eagerly`."""
-        runtime = self._runtime
-        if self.built and self.can_learn:
-            self._fit_optimizer_to_weights()
-        if runtime.compiled_for != (now := (id(self.optimizer), self.run_eagerly)):
-            if runtime.compiled_for is not None:
-                runtime.compiled.clear()
-            runtime.compiled_for = now
-        runtime.is_trained = self.can_learn and self.trainable
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        """An off-policy algorithm's replay. It lasts from one `fit` to the next."""
+        if not isinstance(self.experience, Replayed):
+            raise AttributeError(f"{type(self).__name__} is on-policy, and has no replay.")
+        return self.experience.buffer
+
+    @property
+    def generator(self) -> np.random.Generator:
+        """What `compute_actions` should draw from, so that a seeded run reproduces."""
+        return self._predictor.generator
+
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> "Policy":
+        """Itself, so that one callback serves a lone policy and several."""
+        return self.roster.policies[policy_id]
 
     def on_global_var_update(self, global_vars: Mapping[str, Any]) -> None:
         """Sets `timestep`, and with it every schedule: `{"timestep": t}`."""
-        self._runtime.counters["timestep"] = int(global_vars["timestep"])
+        self.run_state.clocks.timestep = int(global_vars["timestep"])
+        self.learner.coefficients.follow_schedules()
 
-    def follow_schedule(self, variable: keras.Variable, schedule: Callable[[int], float]) -> None:
-        """Gives `variable` the schedule's value at `timestep`."""
-        value, written = schedule(self.timestep), self._runtime.scheduled
-        # Most of a run is past the last point, and a write costs a twentieth of a DQN round.
-        if written.get(variable.name) != value:
-            write_variable(variable, value)
-            written[variable.name] = value
+    def learn_on_batch(self, batch: SampleBatch) -> Stats:
+        """Learns from postprocessed rows, and returns the mean stats of the updates.
 
-    def update_schedules(self) -> None:
-        self._runtime.scheduled.clear()
-        self.on_global_var_update({"timestep": self.timestep})
+        An on-policy algorithm makes its passes over shuffled minibatches. An off-policy one makes
+        one update per `train_batch_size` rows, and also returns each row's `td_error`.
+        """
+        batch = batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
+        stats = self.learner.learn(batch)
+        self._finish_batch(batch, stats)
+        self.after_learn(stats)
+        return stats
 
-    def advance(self, env_steps: int, agent_steps: int) -> None:
-        counters = self._runtime.counters
-        counters["agent_steps"] += agent_steps
-        self.on_global_var_update({"timestep": counters["timestep"] + env_steps})
+    def get_initial_state(self) -> list[np.ndarray]:
+        """The `state` for an episode's first step: an LSTM's, and the past that views show."""
+        state = self._predictor.serving(True).initial_state if self.learner.can_learn else []
+        return [part.copy() for part in state]
+
+    @stock
+    def compute_actions(
+        self,
+        obs_batch: Tree,
+        state_batches: State | None = None,
+        explore: bool = True,
+        *,
+        action_mask: Tree = None,
+        prev_action_batch: Tree = None,
+        prev_reward_batch: ArrayLike | None = None,
+        **views: Tree,
+    ) -> Actions:
+        """Actions for a batch, ready for `env.step`, from the live weights.
+
+        Returns:
+            `(actions, state_out, extra)`. Pass `state_out` back in at the next step. `extra` has
+            `action_logp`, `action_dist_inputs`, a critic's `vf_preds`, and `sampled_actions`:
+            the actions before they were shifted, scaled or clipped for the env.
+        """
+        return self._predictor.compute_actions(
+            obs_batch,
+            state_batches,
+            explore,
+            action_mask,
+            prev_action_batch,
+            prev_reward_batch,
+            views,
+        )
+
+    def compute_actions_from_input_dict(
+        self, input_dict: Mapping[str, Tree], explore: bool = True
+    ) -> Actions:
+        """Like `compute_actions`, for what `SampleCollector.get_inference_input_dict` gives."""
+        return self._predictor.from_input_dict(input_dict, explore)
+
+    def compute_single_action(
+        self,
+        obs: Tree,
+        state: State | None = None,
+        explore: bool = True,
+        *,
+        action_mask: Tree = None,
+        prev_action: Tree = None,
+        prev_reward: float | None = None,
+    ) -> Actions:
+        """`compute_actions` for one observation.
+
+        ```python
+        state = policy.get_initial_state()
+        action, state, _ = policy.compute_single_action(observation, state, explore=False)
+        ```
+        """
+        return self._predictor.single_action(
+            obs, state, explore, action_mask, prev_action, prev_reward
+        )
+
+    def predict(
+        self,
+        observations: Tree,
+        batch_size: int | None = None,
+        verbose: object = 0,
+        *,
+        callbacks: object = None,
+        action_mask: Tree = None,
+        state: State | str | None = None,
+        prev_reward: ArrayLike | None = None,
+    ) -> Tree:
+        """Greedy actions for a batch of observations, ready for `env.step`.
+
+        With `state`, which a policy with memory requires, it returns `(actions, state)`. Start an
+        episode from `state="initial"`.
+        """
+        return self._predictor.predict(
+            observations, action_mask, state, prev_reward, batch_size, callbacks, verbose
+        )
+
+    predict_on_batch = predict
+
+    def __call__(
+        self, observations: Tree, training: object = None, *, action_mask: tf.Tensor | None = None
+    ) -> Tree:
+        """Greedy actions as tensors, for a policy without memory."""
+        return self._predictor.greedy_tensors(observations, action_mask)
 
     def export(
-        self, filepath: PathLike, format: str = "tf_saved_model", verbose: Any = None
+        self, filepath: PathLike, format: str = "tf_saved_model", verbose: object = None
     ) -> None:
         """Writes the policy from raw observations to env-ready actions, without its critic.
 
@@ -206,3 +316,19 @@ class Policy(Acting, Learning, Building, Persistence, MapOfOne, Trainable):
             format: "tf_saved_model", "litert" or "onnx".
         """
         export_policy(self, filepath, format)
+
+    @classmethod
+    def from_config(cls, config: Json, custom_objects: Json | None = None) -> Self:
+        return PolicyPersistence.from_config(cls, config, custom_objects)
+
+    def get_build_config(self) -> dict[str, object] | None:
+        return self.persistence.get_spaces()
+
+    def build_from_config(self, config: Json | None) -> None:
+        self.persistence.set_spaces(config)
+
+    def get_compile_config(self) -> dict[str, object]:
+        return self.persistence.get_compile_config()
+
+    def compile_from_config(self, config: Json) -> None:
+        self.persistence.compile_from_config(config)

@@ -3,11 +3,10 @@
 `compute_actions`, `predict` and every export run this one function.
 """
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 Columns = dict[str, Tree]
@@ -16,12 +15,12 @@ Columns = dict[str, Tree]
 class Serving:
     """The state is the LSTM's, then a flag for a begun episode, then what views look back on."""
 
-    def __init__(self, policy: Any, with_critic: bool) -> None:
+    def __init__(self, policy: ActingModel, with_critic: bool) -> None:
         self._policy, self._with_critic = policy, with_critic
-        self._views = dict(policy.input_encoder.views)
-        self._memory = dict(enumerate(policy.initial_memory()))
+        self._views = dict(policy.builder.input_encoder.views)
+        self._memory = dict(enumerate(policy.builder.initial_memory()))
         if not with_critic and self._memory:
-            inputs = policy.as_inputs(policy.example_columns())
+            inputs = policy.builder.as_inputs(policy.builder.example_columns())
             policy.action_distribution(inputs)
             self._memory = {
                 i: s for i, s in self._memory.items() if f"state_out_{i}" in inputs.state_out
@@ -78,7 +77,7 @@ class Serving:
                 windows[view.data_col],
             )
         mode = "sample" if "noise" in columns else "greedy"
-        outputs = self._policy.act(inputs, mode, with_extras=self._with_critic)
+        outputs = self._policy.action_runner.outputs(inputs, mode, with_extras=self._with_critic)
 
         if "actions" in history:
             windows["actions"] = tree_map(_appended, history["actions"], outputs["actions"])

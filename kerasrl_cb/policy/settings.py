@@ -1,18 +1,19 @@
-"""How settings are declared and checked, and those that every policy has."""
+"""The settings that every policy has, and how given ones are checked."""
 
-import dataclasses
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
 import keras
 import numpy as np
 
 from kerasrl_cb.data.views import ViewRequirement, check_views
+from kerasrl_cb.learning.experience import Experience, FreshRows
+from kerasrl_cb.learning.replayed import Replayed
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils.arguments import (
-    Check,
     boolean,
     count,
     fraction,
@@ -23,6 +24,7 @@ from kerasrl_cb.utils.arguments import (
     positive_count,
     suggestion,
 )
+from kerasrl_cb.utils.config import Config, Setting
 
 # Other libraries' names for our settings, for the error message only.
 _KNOWN_AS = {
@@ -42,54 +44,17 @@ _KNOWN_AS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """A setting's default, its meaning, and a `check(name, value)` that returns the clean value.
-
-    In a class's `settings` dict, a plain value changes an inherited default.
-    """
-
-    default: Any
-    meaning: str = ""
-    check: Check = lambda name, value: value
-
-    def with_default(self, default: Any) -> "Setting":
-        return dataclasses.replace(self, default=default)
-
-
-class Config(Mapping[str, Any]):
-    """A policy's settings. Compiled code has them built in, so they cannot be changed."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
-
-    def __getitem__(self, name: str) -> Any:
-        return self._values[name]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._values.get(name, default)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __repr__(self) -> str:
-        return repr(self._values)
-
-
-def _space(name: str, space: Any) -> Any:
+def _space(name: str, space: object) -> gym.Space:
     return Layout(space, name.removesuffix("_space")).space
 
 
-def _widths(name: str, widths: Any) -> tuple[int, ...]:
+def _widths(name: str, widths: object) -> tuple[int, ...]:
     if not isinstance(widths, list | tuple | np.ndarray | numbers.Number):
         raise TypeError(f"`{name}` must be a list of layer widths. Received: {widths!r}")
     return tuple(positive_count(name, width) for width in np.atleast_1d(np.array(widths, object)))
 
 
-def _activation(name: str, activation: Any) -> Any:
+def _activation(name: str, activation: object) -> object:
     activation = activation.lower() if isinstance(activation, str) else activation
     try:
         keras.activations.get(activation)
@@ -100,7 +65,7 @@ def _activation(name: str, activation: Any) -> Any:
     return activation
 
 
-def _encoder(name: str, encoder: Any) -> keras.Layer:
+def _encoder(name: str, encoder: object) -> keras.Layer:
     if not isinstance(encoder, keras.Layer):
         raise TypeError(f"`{name}` must be a Keras model or layer. Received: {encoder!r}")
     return encoder
@@ -108,28 +73,36 @@ def _encoder(name: str, encoder: Any) -> keras.Layer:
 
 COMMON_SETTINGS = {
     "observation_space": Setting(
-        None, "With both spaces, the policy builds at once.", optional(_space)
+        None, "With both spaces, the policy builds at once.", optional(_space), fixed=True
     ),
-    "action_space": Setting(None, "By default, both are those of the first env.", optional(_space)),
-    "hidden_units": Setting((64, 64), "Widths of the default network's hidden layers.", _widths),
-    "activation": Setting("tanh", "Activation of those layers.", _activation),
+    "action_space": Setting(
+        None, "By default, both are those of the first env.", optional(_space), fixed=True
+    ),
+    "hidden_units": Setting(
+        (64, 64), "Widths of the default network's hidden layers.", _widths, fixed=True
+    ),
+    "activation": Setting("tanh", "Activation of those layers.", _activation, fixed=True),
     "encoder": Setting(
         None,
         "A Keras model from observations to features, in place of the default network.",
         optional(_encoder),
+        fixed=True,
     ),
     "gamma": Setting(0.99, "Discount per step.", fraction),
-    "lr": Setting(3e-4, "Learning rate of the default optimizer, Adam.", non_negative),
+    "lr": Setting(
+        3e-4, "Learning rate. `compile` with an optimizer sets it to that one's.", non_negative
+    ),
     "grad_clip": Setting(
         None, "Largest global norm of a gradient; None for no limit.", optional(positive)
     ),
     "normalize_observations": Setting(
-        False, "Standardise Boxes other than images by running statistics.", boolean
+        False, "Standardise Boxes other than images by running statistics.", boolean, fixed=True
     ),
     "normalize_rewards": Setting(
         False,
         "Have the critic learn in units of the returns' (off-policy: rewards') running scale.",
         boolean,
+        fixed=True,
     ),
     "rollout_fragment_length": Setting(256, "Steps per env per round.", positive_count),
     "batch_mode": Setting(
@@ -137,22 +110,12 @@ COMMON_SETTINGS = {
         '"complete_episodes" plays each round on to the ends of its episodes.',
         one_of("truncate_episodes", "complete_episodes"),
     ),
-    "view_requirements": Setting(None, "`ViewRequirement`s by column name.", check_views),
-    "seed": Setting(None, "Seeds the weights, the envs and every draw.", optional(count)),
-}
-
-REPLAY_SETTINGS = {
-    "rollout_fragment_length": 4,
-    "train_batch_size": Setting(64, "Rows per update.", positive_count),
-    "gradient_steps": Setting(
-        None,
-        "Updates per round. None keeps the algorithm's ratio of updates to env steps.",
-        optional(positive_count),
+    "view_requirements": Setting(
+        None, "`ViewRequirement`s by column name.", check_views, fixed=True
     ),
-    "learning_starts": Setting(1000, "Env steps before the first update.", count),
-    "replay_capacity": Setting(100_000, "Rows that replay keeps.", positive_count),
-    "n_step": Setting(1, "Steps of reward in a target.", positive_count),
-    "prioritized_replay": Setting(False, "Replay rows with large errors more often.", boolean),
+    "seed": Setting(
+        None, "Seeds the weights, the envs and every draw.", optional(count), fixed=True
+    ),
 }
 
 MINIBATCH_SETTINGS = {
@@ -161,11 +124,15 @@ MINIBATCH_SETTINGS = {
 }
 
 
+def experience_kind(cls: type) -> type[Experience]:
+    return Replayed if getattr(cls, "off_policy", False) else FreshRows
+
+
 def declared_settings(cls: type) -> dict[str, Setting]:
-    tables = [COMMON_SETTINGS, REPLAY_SETTINGS if getattr(cls, "off_policy", False) else {}]
+    tables = [COMMON_SETTINGS, experience_kind(cls).settings]
     declared: dict[str, Setting] = {}
     for table in [*tables, *(vars(base).get("settings", {}) for base in reversed(cls.__mro__))]:
-        for name, entry in table.items():  # type: ignore[attr-defined]
+        for name, entry in table.items():
             if not isinstance(entry, Setting):
                 entry = declared.get(name, Setting(entry)).with_default(entry)
             declared[name] = entry
@@ -181,14 +148,26 @@ def _algorithms() -> list[type]:
     ]
 
 
-def checked_config(cls: type, given: Mapping[str, Any]) -> Config:
+def checked_settings(cls: type, given: Mapping[str, object]) -> dict[str, object]:
     declared = declared_settings(cls)
     for name in given.keys() - declared.keys():
         advice = suggestion(_KNOWN_AS[name] if _KNOWN_AS.get(name) in declared else name, declared)
         if owners := [a.__name__ for a in _algorithms() if name in declared_settings(a)]:
             advice = f"It belongs to {', '.join(owners)}. {advice}"
         raise TypeError(f"{cls.__name__} has no setting `{name}`. {advice}")
-    return Config({n: s.check(n, given.get(n, s.default)) for n, s in declared.items()})
+    return {name: declared[name].check(name, value) for name, value in given.items()}
+
+
+def checked_config(cls: type, given: Mapping[str, object]) -> Config:
+    defaults = {name: setting.default for name, setting in declared_settings(cls).items()}
+    return Config(checked_settings(cls, defaults | dict(given)), given)
+
+
+def is_same(first: object, second: object) -> bool:
+    """For settings' values, which a user's class may declare as arrays."""
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return np.array_equal(np.asarray(first), np.asarray(second))
+    return first is second or bool(first == second)
 
 
 def settings_to_json(config: Mapping[str, Any]) -> dict[str, Any]:

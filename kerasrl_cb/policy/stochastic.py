@@ -1,22 +1,21 @@
 """The policy network that PG, A2C, PPO and BC share."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
 from kerasrl_cb.data.returns import standardized
 from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.learning.protocols import Columns, Stats
 from kerasrl_cb.networks.distributions import ActionDistribution, with_log_stds
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import LearningRateSchedule
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import Setting
 from kerasrl_cb.utils.arguments import boolean, number, positive_count
+from kerasrl_cb.utils.config import Setting
 
 MEMORY_SETTINGS = {
-    "use_lstm": Setting(False, "Put an LSTM before the heads.", boolean),
-    "lstm_cell_size": Setting(64, "Its units.", positive_count),
+    "use_lstm": Setting(False, "Put an LSTM before the heads.", boolean, fixed=True),
+    "lstm_cell_size": Setting(64, "Its units.", positive_count, fixed=True),
     "max_seq_len": Setting(
         16, "The most steps that a gradient flows back through.", positive_count
     ),
@@ -24,7 +23,12 @@ MEMORY_SETTINGS = {
 
 
 class StochasticPolicy(LearningRateSchedule, Policy):
-    """Any action space. The deviations of continuous actions do not depend on the state."""
+    """Any action space. The deviations of continuous actions do not depend on the state.
+
+    Attributes:
+        policy_network: gives the logits and means.
+        log_std: the weight that holds the logs of the deviations, or None.
+    """
 
     loss_ignores_padding = True
     settings = {
@@ -33,6 +37,7 @@ class StochasticPolicy(LearningRateSchedule, Policy):
             -0.5,
             "Log of a continuous action's first deviation, where its range is ±1.",
             number(-20, 5),
+            fixed=True,
         ),
     }
 
@@ -52,18 +57,28 @@ class StochasticPolicy(LearningRateSchedule, Policy):
             parameters = with_log_stds(self.action_layout, parameters, self.log_std.value)
         return self.make_distribution(parameters, inputs)
 
-    def prepare_batch(self, batch: SampleBatch) -> dict[str, Any]:
+    def prepare_batch(self, batch: SampleBatch) -> Columns:
         columns = super().prepare_batch(batch)
         if "advantages" in columns and self.config.get("standardize_advantages"):
             columns["standardized_advantages"] = standardized(columns["advantages"])
         return columns
 
-    @staticmethod
-    def advantages_of(batch: Inputs) -> tf.Tensor:
-        """Standardised over the whole round, if the settings say so."""
-        return batch[
-            "standardized_advantages" if "standardized_advantages" in batch else "advantages"
-        ]
+
+def advantages_of(batch: Inputs) -> tf.Tensor:
+    """Standardised over the whole round, if the settings say so."""
+    return batch["standardized_advantages" if "standardized_advantages" in batch else "advantages"]
+
+
+def policy_gradient_loss(
+    policy: StochasticPolicy, batch: Inputs, entropy_coeff: keras.Variable
+) -> tuple[tf.Tensor, Stats]:
+    """-A log π - α H"""
+    distribution = policy.action_distribution(batch)
+    stats = batch.means(
+        policy_loss=-advantages_of(batch) * distribution.log_prob(batch["actions"]),
+        entropy=distribution.entropy(),
+    )
+    return stats["policy_loss"] - entropy_coeff * stats["entropy"], stats
 
 
 ADVANTAGE_SETTINGS = {

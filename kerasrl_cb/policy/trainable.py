@@ -1,68 +1,84 @@
 """What a `Policy` and a `MultiAgentPolicy` share: `fit`, `evaluate`, and safe saving."""
 
+import contextlib
 import dataclasses
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
 from kerasrl_cb.data.offline import is_recorded_data
-from kerasrl_cb.policy.replicas import Replicated
-from kerasrl_cb.policy.runtime import Runtime
 from kerasrl_cb.training.algorithm import Algorithm
 from kerasrl_cb.training.settings import RunSettings
 from kerasrl_cb.utils import arguments
-from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version
+from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
+from kerasrl_cb.utils.config import Config
 from kerasrl_cb.utils.files import PathLike, replacing
-from kerasrl_cb.utils.random import RandomStreams
+from kerasrl_cb.utils.run_state import RunState
+
+if TYPE_CHECKING:
+    from kerasrl_cb.policy.multi_agent_persistence import TeamPersistence
+    from kerasrl_cb.policy.persistence import PolicyPersistence
+    from kerasrl_cb.policy.rosters import LoneRoster, TeamRoster
 
 _STATE_KEY = "kerasrl_cb_state"
 
 
-class Trainable(Replicated, keras.Model):
-    maps_agents = False
+class _Weights(list[np.ndarray]):
+    """Weights that remember, for each policy, the settings behind their coefficients."""
 
-    def __init__(self, seed: int | None, **keras_arguments: Any) -> None:
+    coefficient_settings: Sequence[Json] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[list[np.ndarray]]]:
+        return list, (list(self),)
+
+
+class Trainable(keras.Model):
+    """A model that a run can train.
+
+    Attributes:
+        run_state: holds the clocks and the random streams.
+        roster: says which policy plays which agent.
+        persistence: gives and takes all that is saved.
+    """
+
+    config: Config
+    roster: "LoneRoster | TeamRoster"
+    persistence: "PolicyPersistence | TeamPersistence"
+
+    def __init__(self, seed: int | None, **keras_arguments: object) -> None:
         if keras.backend.backend() != "tensorflow":
             raise RuntimeError(
                 "kerasrl_cb needs Keras's TensorFlow backend. Set KERAS_BACKEND=tensorflow."
             )
         super().__init__(**keras_arguments)
-        self._runtime = Runtime(seed)
+        self.run_state = RunState(seed)
         self.stop_training = False
 
     @property
     def timestep(self) -> int:
         """Env steps over the policy's lifetime."""
-        return self._runtime.counters["timestep"]
+        return self.run_state.clocks.timestep
 
     global_timestep = timestep
 
-    @property
-    def counters(self) -> dict[str, Any]:
-        return self._runtime.counters
-
-    @property
-    def streams(self) -> RandomStreams:
-        return self._runtime.streams
-
     def fit(
         self,
-        env: Any,
-        actions: Any = None,
+        env: object,
+        actions: object = None,
         *,
         epochs: int = 1,
         steps_per_epoch: int | None = None,
-        callbacks: Any = None,
+        callbacks: object = None,
         num_envs: int | None = None,
-        env_config: Mapping[str, Any] | None = None,
+        env_config: Mapping[str, object] | None = None,
         validation_episodes: int = 0,
-        validation_env: Any = None,
-        validation_data: Any = None,
+        validation_env: object = None,
+        validation_data: object = None,
         validation_freq: int | Sequence[int] = 1,
         initial_epoch: int = 0,
         num_workers: int = 0,
@@ -70,7 +86,7 @@ class Trainable(Replicated, keras.Model):
         restart_failed_envs: bool = False,
         no_done_at_end: bool = False,
         verbose: int | str = "auto",
-        **unknown: Any,
+        **unknown: object,
     ) -> keras.callbacks.History:
         """Trains in an env or on recorded data. Calling it again goes on where it stopped.
 
@@ -115,15 +131,15 @@ class Trainable(Replicated, keras.Model):
 
     def evaluate(
         self,
-        env: Any,
-        actions: Any = None,
+        env: object,
+        actions: object = None,
         *,
         num_episodes: int = 10,
         explore: bool = False,
-        callbacks: Any = None,
+        callbacks: object = None,
         return_dict: bool = True,
-        **settings: Any,
-    ) -> dict[str, Any]:
+        **settings: object,
+    ) -> Any:
         """Plays whole episodes, divided evenly among the envs, or scores recorded data.
 
         Nothing that training depends on changes. `settings` are `fit`'s: `num_envs`,
@@ -132,7 +148,8 @@ class Trainable(Replicated, keras.Model):
         Returns:
             Flat floats. From an env: `episode_return_mean`, `_min` and `_max`, `episode_len_mean`
             and custom metrics. From data: `loss` and, if it has `action_logp`, the estimates
-            `importance_sampling` and `weighted_importance_sampling`.
+            `importance_sampling` and `weighted_importance_sampling`, with their
+            `effective_sample_size`. With `return_dict=False`, the values alone, in a list.
         """
         source = _with_actions(env, actions)
         if is_recorded_data(source):
@@ -141,20 +158,10 @@ class Trainable(Replicated, keras.Model):
             count = arguments.positive_count("num_episodes", num_episodes)
             settings |= {"validation_env": source, "validation_episodes": count}
         with Algorithm(self, None, callbacks=callbacks, **settings) as algorithm:
-            return algorithm.evaluation_logs(explore)
+            logs = algorithm.evaluation_logs(explore)
+        return logs if return_dict else list(logs.values())
 
-    def policies_with_lr_schedule(self) -> list[str]:
-        return [
-            k for k, policy in self.trained_policies().items() if policy.config.get("lr_schedule")
-        ]
-
-    def finish_run(self) -> None:
-        # As in Keras, an optimizer with `use_ema` leaves the averaged weights in the model.
-        for policy in self.trained_policies().values():
-            if policy.built and int(policy.optimizer.iterations):
-                policy.optimizer.finalize_variable_values(policy.trainable_variables)
-
-    def save(self, filepath: PathLike, overwrite: bool = True, **options: Any) -> None:
+    def save(self, filepath: PathLike, overwrite: bool = True, **options: object) -> None:
         """Writes a `.keras` file. If that fails or is killed, an earlier file stays as it was."""
         if Path(filepath).suffix != ".keras":
             raise ValueError(
@@ -163,12 +170,14 @@ class Trainable(Replicated, keras.Model):
             )
         self._write(super().save, filepath, overwrite, options)
 
-    def save_weights(self, filepath: PathLike, overwrite: bool = True, **options: Any) -> None:
+    def save_weights(self, filepath: PathLike, overwrite: bool = True, **options: object) -> None:
         """Writes a `.weights.h5` file, with the optimizer's state and the counters."""
         self._write(super().save_weights, filepath, overwrite, options)
 
     @staticmethod
-    def _write(write: Any, filepath: PathLike, overwrite: bool, options: dict[str, Any]) -> None:
+    def _write(
+        write: Callable[..., None], filepath: PathLike, overwrite: bool, options: dict[str, object]
+    ) -> None:
         # Keras uploads a remote file in one piece; shards and folders are not one file.
         if (
             "://" in str(filepath)
@@ -182,12 +191,19 @@ class Trainable(Replicated, keras.Model):
         with replacing(filepath) as draft:
             write(str(draft), **options)
 
-    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False, **options: Any) -> None:
-        """Loads weights, optimizer state and counters. If that fails, nothing changes."""
-        self.require_built()
+    def load_weights(
+        self, filepath: PathLike, skip_mismatch: bool = False, **options: object
+    ) -> None:
+        """Loads weights, optimizer state and counters. If that fails, nothing changes.
+
+        The policy keeps its own settings. A rate or KL weight that has adapted comes back only
+        if the file was written under the same setting.
+        """
+        self._require_built()
         before = self.get_state()
         try:
-            super().load_weights(str(filepath), skip_mismatch=skip_mismatch, **options)
+            with self._loading():
+                super().load_weights(str(filepath), skip_mismatch=skip_mismatch, **options)
         except BaseException as error:
             self.set_state(before)
             if not isinstance(error, ValueError | zipfile.BadZipFile):
@@ -196,43 +212,58 @@ class Trainable(Replicated, keras.Model):
                 f"{filepath} is truncated, or does not match this policy's settings and encoder. "
                 f"The policy is as it was. The cause: {error}"
             ) from error
-        self._after_weights_set()
 
-    def set_weights(self, weights: Any) -> None:
-        super().set_weights(weights)
-        self._after_weights_set()
+    def get_weights(self) -> list[np.ndarray]:
+        weights = _Weights(super().get_weights())
+        policies = self.roster.policies.values()
+        weights.coefficient_settings = [p.learner.coefficients.settings() for p in policies]
+        return weights
 
-    def _after_weights_set(self) -> None:
-        for policy in self.policy_map.values():
-            policy.drop_stale_copies()
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        with self._loading(getattr(weights, "coefficient_settings", ())):
+            super().set_weights(weights)
 
-    def require_built(self) -> None:
+    @contextlib.contextmanager
+    def _loading(self, coefficient_settings: Sequence[Json] = ()) -> Iterator[None]:
+        known = iter(coefficient_settings)
+        with contextlib.ExitStack() as stack:
+            for policy in self.roster.policies.values():
+                stack.enter_context(policy.persistence.loading(next(known, None)))
+            yield
+
+    def _require_built(self) -> None:
         if not self.built:
-            raise ValueError(
-                f"This {type(self).__name__} is not built yet. Call `fit` first, or make it with "
-                "`observation_space=` and `action_space=`."
-            )
+            next(iter(self.roster.policies.values())).builder.require_built()
 
-    def save_own_variables(self, store: Any) -> None:
+    def get_config(self) -> dict[str, object]:
+        return self.persistence.get_config()
+
+    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         super().save_own_variables(store)
-        state = {"format_version": FORMAT_VERSION, **self._runtime.get_state()}
+        state = {"format_version": FORMAT_VERSION, **self.run_state.get_state()}
+        state |= self.persistence.get_facts()
         store[_STATE_KEY] = np.frombuffer(json.dumps(state).encode(), np.uint8)
 
-    def load_own_variables(self, store: Any) -> None:
+    def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
         names = list(store.keys())
         if _STATE_KEY not in names:
             raise ValueError("These weights were not saved by a kerasrl_cb policy of this kind.")
         state = json.loads(np.asarray(store[_STATE_KEY]).tobytes())
         check_format_version(state["format_version"], "The file")
         super().load_own_variables({name: store[name] for name in names if name != _STATE_KEY})
-        self._runtime.set_state(state)
+        self.run_state.set_state(state)
+        self.persistence.take_facts(state)
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        """Takes up what `get_state` gave. If it does not fit, nothing changes."""
-        self.stage_state(state)()
+    def get_state(self) -> dict[str, Any]:
+        """Weights, optimizer state, counters and random streams, as arrays and plain values."""
+        return self.persistence.get_state()
+
+    def set_state(self, state: Json) -> None:
+        """Takes up what `get_state` gave, as `load_weights` does. A misfit changes nothing."""
+        self.persistence.stage_state(state)()
 
 
-def _with_actions(env: Any, actions: Any) -> Any:
+def _with_actions(env: object, actions: object) -> object:
     if actions is None:
         return env
     if isinstance(env, str) or callable(env) or hasattr(env, "step"):

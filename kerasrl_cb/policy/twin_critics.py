@@ -1,9 +1,10 @@
 """The two critics that SAC and TD3 share (Fujimoto et al., 2018)."""
 
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
+from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs, join_features
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
@@ -29,7 +30,7 @@ def lowest(critics: list[Network], inputs: Inputs, actions: tf.Tensor | None) ->
     return tf.minimum(first, second)
 
 
-def climbing(values_of: Any, actions: tf.Tensor) -> tf.Tensor:
+def climbing(values_of: Callable[[tf.Tensor], tf.Tensor], actions: tf.Tensor) -> tf.Tensor:
     """`values_of(actions)`, with gradients for the actions but none for the critic's weights."""
     fixed = tf.stop_gradient(actions)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -55,7 +56,7 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
         "tau": 0.005,
     }
 
-    def build_critics(self, outputs: int, takes_actions: bool) -> None:
+    def _build_critics(self, outputs: int, takes_actions: bool) -> None:
         def pair(name: str) -> list[Network]:
             return [
                 self.make_network(
@@ -69,16 +70,16 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
     def target_pairs(self) -> list[tuple[Network, Network]]:
         return list(zip(self.critics, self.target_critics, strict=True))
 
-    def recorded_q(self, batch: Inputs) -> list[tf.Tensor]:
+    def _recorded_q(self, batch: Inputs) -> list[tf.Tensor]:
         """Each critic's value of the continuous actions that were taken."""
         actions = join_features(tree_leaves(batch["actions"]))
         return [critic(batch, actions)[:, 0] for critic in self.critics]
 
-    def critic_stats(
-        self, batch: Inputs, q: list[tf.Tensor], next_values: tf.Tensor
-    ) -> dict[str, Any]:
+    def _critic_stats(self, batch: Inputs, q: list[tf.Tensor], next_values: tf.Tensor) -> Stats:
         targets = self.td_targets(batch, next_values)
         first, second = (values - targets for values in q)
         squares = 0.5 * (first * first + second * second)
-        stats = batch.means(critic_loss=batch.get("weights", 1.0) * squares, mean_q=q[0])
-        return stats | {"td_error": 0.5 * (tf.abs(first) + tf.abs(second))}
+        stats = batch.means(
+            critic_loss=batch.get("weights", 1.0) * squares, mean_q=self._in_env_units(q[0])
+        )
+        return stats | {"td_error": self._in_env_units(0.5 * (tf.abs(first) + tf.abs(second)))}

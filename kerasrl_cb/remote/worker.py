@@ -7,26 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import cloudpickle
 import gymnasium as gym
 
 from kerasrl_cb.callbacks.binding import Hooks, label_of
 from kerasrl_cb.callbacks.hooks import WORKER_HOOKS
 from kerasrl_cb.callbacks.keras_bridge import release_resources
 from kerasrl_cb.callbacks.metrics import MetricsStore
+from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
+from kerasrl_cb.remote.replicas import Findings, Mirror, ReplicatedModel, Update, packed
 from kerasrl_cb.sampling.options import WorkerOptions
 from kerasrl_cb.sampling.worker import RolloutWorker
 from kerasrl_cb.utils.random import RandomStreams
-
-
-def packed(value: Any, what: str) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        raise TypeError(
-            f"{what} cannot be sent to the workers: {error}. Make open files, locks and the like "
-            "where they are used, on the worker."
-        ) from error
 
 
 def packed_options(options: WorkerOptions) -> bytes:
@@ -43,7 +34,7 @@ def _unpacked_options(data: bytes) -> WorkerOptions:
     return options
 
 
-def packed_callbacks(callbacks: Sequence[Any]) -> list[bytes]:
+def packed_callbacks(callbacks: Sequence[object]) -> list[bytes]:
     """Only those with a hook that runs on workers, and without the model that they were given."""
     sent = []
     for callback in callbacks:
@@ -68,15 +59,16 @@ class Setup(NamedTuple):
 class Reply(NamedTuple):
     result: Any
     metrics: Any
-    model: Any
+    findings: dict[str, Findings]
     stops_training: bool
 
 
 class RemoteWorker:
-    def open(self, setup: Setup, update: Any, index: int, seed: int, recreated: bool) -> Reply:
+    def open(self, setup: Setup, update: Update, index: int, seed: int, recreated: bool) -> Reply:
         sys.path += [entry for entry in setup.import_path if entry not in sys.path]
-        self.model = pickle.loads(setup.blueprint)()
-        self.model.follow_update(update)
+        self.model: ReplicatedModel = pickle.loads(setup.blueprint)()
+        self._mirror = Mirror(self.model)
+        self._mirror.follow(update)
         self.callbacks = list(map(pickle.loads, setup.callbacks))
         for callback in self.callbacks:
             if hasattr(callback, "set_model"):
@@ -96,15 +88,15 @@ class RemoteWorker:
         self.evaluator: RolloutWorker | None = None
         return self._reply(self.worker.base_env.num_envs if self.worker.base_env else 0)
 
-    def _reply(self, result: Any) -> Reply:
+    def _reply(self, result: object) -> Reply:
         stops, self.model.stop_training = self.model.stop_training, False
-        return Reply(result, self.worker.metrics.drain(), self.model.replica_report(), stops)
+        return Reply(result, self.worker.metrics.drain(), self._mirror.findings(), stops)
 
-    def run(self, update: Any, task: Callable[..., Any], *arguments: Any) -> Reply:
-        self.model.follow_update(update)
+    def run(self, update: Update, task: Callable[..., object], *arguments: object) -> Reply:
+        self._mirror.follow(update)
         return self._reply(task(self, *arguments))
 
-    def collect(self, length: int, complete_episodes: bool) -> Any:
+    def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
         return self.worker.collect(length, complete_episodes)
 
     def open_evaluator(self, options: bytes) -> RolloutWorker:
@@ -115,15 +107,15 @@ class RemoteWorker:
     def check_evaluator(self, options: bytes) -> None:
         self.open_evaluator(options)
 
-    def evaluate(self, options: bytes, num_episodes: int, explore: bool, records: bool) -> Any:
+    def evaluate(self, options: bytes, num_episodes: int, explore: bool, records: bool) -> object:
         store = MetricsStore(keeps_journal=True)
         self.open_evaluator(options).evaluate(store, num_episodes, explore, records)
         return store.drain()
 
-    def call_with_worker(self, function: bytes) -> Any:
+    def call_with_worker(self, function: bytes) -> object:
         return pickle.loads(function)(self.worker)
 
-    def call_with_model(self, function: Callable[[Any, Any], Any], item: Any) -> Any:
+    def call_with_model(self, function: Callable[..., object], item: object) -> object:
         return function(self.model, item)
 
     def start_afresh(self, seed: int) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.remote.cluster import Cluster
+from kerasrl_cb.remote.replicas import Mirror, ReplicatedModel, packed
 from kerasrl_cb.remote.worker import (
     RemoteWorker,
     Reply,
     Setup,
-    packed,
     packed_callbacks,
     packed_options,
 )
@@ -33,10 +33,10 @@ class RayWorkerSet(WorkerSet):
 
     def __init__(
         self,
-        model: Any,
+        model: ReplicatedModel,
         options: WorkerOptions,
-        callbacks: Sequence[Any],
-        config: Mapping[str, Any],
+        callbacks: Sequence[object],
+        config: Mapping[str, object],
         metrics: MetricsStore,
         timeout_s: float,
         on_recreated: Callable[[list[int], str], None],
@@ -52,16 +52,18 @@ class RayWorkerSet(WorkerSet):
         }
         self._setup = Setup(
             list(sys.path),
-            packed(model.blueprint(), "The policy"),
+            packed(model.persistence.blueprint(), "The policy"),
             packed_options(options),
             packed_callbacks(callbacks),
             packed(shown, "A setting"),
         )
-        model.replica_update(packed)
+        self._mirror = Mirror(model)
+        # What cannot be sent is refused before Ray starts.
+        self._mirror.update()
         self._indices = list(range(1, options.num_workers + 1))
         self._actors: dict[int, Any] = {}
         self._envs_per_worker = 0
-        self._warmed_up: set[tuple[int, Any]] = set()
+        self._warmed_up: set[tuple[int, object]] = set()
         self._failures: dict[int, list[Exception]] = {index: [] for index in self._indices}
         self._cluster = Cluster(options.num_workers)
         self._ray = self._cluster.ray
@@ -78,16 +80,16 @@ class RayWorkerSet(WorkerSet):
     def num_healthy_workers(self) -> int:
         return len(self._actors)
 
-    def _update(self) -> Any:
+    def _update(self) -> object:
         """Weights, normalisers and schedules, put in the object store once for all workers."""
-        return self._ray.put(self._model.replica_update(packed))
+        return self._ray.put(self._mirror.update())
 
     def _start(self, indices: list[int], *, recreated: bool) -> None:
         while indices:
             update, pending = self._update(), {}
             for index in indices:
                 self._actors[index] = actor = self._cluster.start_actor(RemoteWorker)
-                seed = self._model.streams.draw_seed(self._seeds)
+                seed = self._model.run_state.streams.draw_seed(self._seeds)
                 pending[index] = actor.open.remote(self._setup, update, index, seed, recreated)
             opened = self._gather(pending, max(self._timeout_s, _SECONDS_TO_START))
             self._envs_per_worker = next(iter(opened.values()), self._envs_per_worker)
@@ -111,7 +113,7 @@ class RayWorkerSet(WorkerSet):
                 self._note_failure(index, error)
                 continue
             self._metrics.absorb(reply.metrics)
-            self._model.absorb_replica_report(reply.model)
+            self._mirror.take_findings(reply.findings)
             if reply.stops_training:
                 self._model.stop_training = True
             results[index] = reply.result
@@ -147,7 +149,10 @@ class RayWorkerSet(WorkerSet):
             self._on_recreated(missing, purpose)
 
     def _run(
-        self, task: Any, jobs: Sequence[tuple[Any, ...]], purpose: str = "training"
+        self,
+        task: Callable[..., object],
+        jobs: Sequence[tuple[object, ...]],
+        purpose: str = "training",
     ) -> list[Any]:
         """Job i goes to the i-th healthy worker. A failed worker's job is done again."""
         results: dict[int, Any] = {}
@@ -170,7 +175,9 @@ class RayWorkerSet(WorkerSet):
                 self._replace_missing(purpose, just_failed=True)
         return [results[number] for number in range(len(jobs))]
 
-    def _run_on_each(self, task: Any, *arguments: Any, purpose: str = "training") -> list[Any]:
+    def _run_on_each(
+        self, task: Callable[..., object], *arguments: object, purpose: str = "training"
+    ) -> list[Any]:
         return self._run(task, [arguments] * len(self._actors), purpose)
 
     def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
@@ -207,7 +214,7 @@ class RayWorkerSet(WorkerSet):
             yield from self._run(RemoteWorker.call_with_model, jobs, "offline")
 
     def start_afresh(self) -> None:
-        seeds = [(self._model.streams.draw_seed(self._seeds),) for _ in self._actors]
+        seeds = [(self._model.run_state.streams.draw_seed(self._seeds),) for _ in self._actors]
         self._run(RemoteWorker.start_afresh, seeds)
 
     def stop(self) -> None:

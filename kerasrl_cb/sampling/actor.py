@@ -1,56 +1,103 @@
 """The actor: a policy's act function, run wherever that is fastest."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
+import tensorflow as tf
 
 from kerasrl_cb.compute.compiled import Compiled
+from kerasrl_cb.networks.distributions import env_actions
+from kerasrl_cb.networks.exploration import uniform_actions
+from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.spaces.masks import first_empty_mask, flat_mask
 from kerasrl_cb.utils.arguments import accepted_keywords
+from kerasrl_cb.utils.derived import Derived
+from kerasrl_cb.utils.overrides import is_stock
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_length, tree_like, tree_map
 
 Columns = dict[str, Tree]
 
 
+class _Round(threading.local):
+    mode = "sample"
+    # The sampler's, while it asks a scripted policy.
+    generator: np.random.Generator | None = None
+
+
 class Actor:
     """Gives the columns of acting: `actions`, `env_actions`, `action_logp`, state and so on."""
 
-    def __init__(self, policy: Any) -> None:
-        self._policy = policy
-        self._compiled: dict[tuple[Any, ...], Compiled] = {}
-        self.is_scripted = policy.is_customized("compute_actions")
-        self._actions = policy.action_layout
-        self._observes_mask = policy.observation_layout.has_mask
-        self._noise_size = policy.noise_size
-        self._mode = "sample"
+    def __init__(self, policy: ActingModel, derived: Derived, has_critic: bool) -> None:
+        self._policy, self._builder = policy, policy.builder
+        self.has_critic = has_critic
+        self.functions: dict[Hashable, Compiled] = derived.new_table()
+        self._round = _Round()
 
-    def compiled(self, key: Any, function: Callable[[Columns], Tree], columns: Columns) -> Compiled:
-        """`function`, traced once per `key` and set of columns."""
-        key = (key, *columns)
-        if key not in self._compiled:
-            policy = self._policy
-            self._compiled[key] = Compiled(
-                function,
-                policy.in_model_dtypes(columns),
-                policy.variables,
-                eager=policy.run_eagerly,
-            )
-        return self._compiled[key]
+    @property
+    def is_scripted(self) -> bool:
+        return not is_stock(self._policy.compute_actions)
+
+    @property
+    def sampler_generator(self) -> np.random.Generator | None:
+        return self._round.generator
+
+    @property
+    def needs_info_mask(self) -> bool:
+        """Whether the policy was trained with masks from `info`, and so must be given them."""
+        return self._policy.run_state.has_seen_info_mask and not self._builder.observations.has_mask
+
+    def initial_memory(self) -> list[np.ndarray]:
+        """The recurrent state at an episode's start: the LSTMs', or a script's own."""
+        if hasattr(self._builder, "input_encoder"):
+            return self._builder.initial_memory()
+        return [np.asarray(state) for state in self._policy.get_initial_state()]
+
+    def outputs(
+        self, columns: Mapping[str, tf.Tensor], mode: str, with_extras: bool = True
+    ) -> Columns:
+        """What every runner traces. `mode` is "greedy", "sample" or "uniform"."""
+        inputs, layout = self._builder.as_inputs(columns), self._builder.actions
+        distribution = self._policy.action_distribution(inputs)
+        if mode == "uniform":
+            actions, log_prob = uniform_actions(layout, inputs["noise"])
+        elif mode == "sample":
+            actions = distribution.sample(inputs["noise"])
+            log_prob = distribution.log_prob(actions) if with_extras else None
+        else:
+            actions, log_prob = distribution.mode(), tf.zeros_like(distribution.parameters[:, 0])
+        outputs = {"actions": actions, "env_actions": env_actions(layout, actions)}
+        if with_extras:
+            outputs |= {"action_logp": log_prob, "action_dist_inputs": distribution.parameters}
+            outputs |= self._policy.extra_action_outputs(inputs)
+        return outputs | inputs.state_out
+
+    def compiled(
+        self, name: str, function: Callable[[Columns], Tree], columns: Columns
+    ) -> Compiled:
+        """`function`, traced once per `name` and set of columns."""
+        key, policy = (name, *columns), self._policy
+        if (known := self.functions.get(key)) is None:
+            example = self._builder.in_model_dtypes(columns)
+            known = Compiled(function, example, policy.variables, eager=policy.run_eagerly)
+            self.functions[key] = known
+        return known
 
     def _acting(self, mode: str, columns: Columns) -> Compiled:
-        known = self._compiled.get((mode, *columns))
-        return known or self.compiled(mode, functools.partial(self._policy.act, mode=mode), columns)
+        known = self.functions.get((mode, *columns))
+        return known or self.compiled(mode, functools.partial(self.outputs, mode=mode), columns)
 
     def begin_round(self, *, is_trained: bool = False) -> None:
         """Copies of the weights are good for one round only."""
-        self._mode = "uniform" if is_trained and self._policy.is_warming_up else "sample"
-        for compiled in self._compiled.values():
+        is_uniform = is_trained and self._policy.experience.is_warming_up
+        self._round.mode = "uniform" if is_uniform else "sample"
+        for compiled in tuple(self.functions.values()):
             compiled.mark_stale()
 
     def noise(self, generator: np.random.Generator, count: int) -> np.ndarray:
-        return generator.random((count, self._noise_size), np.float32)
+        return generator.random((count, self._builder.noise_size), np.float32)
 
     def act(
         self, inputs: Columns, generator: np.random.Generator, *, explore: bool, steady: bool
@@ -63,15 +110,15 @@ class Actor:
             return self._ask_policy(inputs, generator, explore)
         if explore and "noise" not in inputs:
             inputs = {**inputs, "noise": self.noise(generator, tree_length(inputs["obs"]))}
-        outputs = self._acting(self._mode if explore else "greedy", inputs).run_in_round(
+        outputs = self._acting(self._round.mode if explore else "greedy", inputs).run_in_round(
             inputs, steady
         )
-        outputs["env_actions"] = self._actions.cast(outputs["env_actions"])
+        outputs["env_actions"] = self._builder.actions.cast(outputs["env_actions"])
         return outputs
 
     def values(self, inputs: Columns, *, steady: bool) -> np.ndarray:
         """`vf_preds` by the same route as `act`, without drawing from any stream."""
-        noise = np.zeros((tree_length(inputs["obs"]), self._noise_size), np.float32)
+        noise = np.zeros((tree_length(inputs["obs"]), self._builder.noise_size), np.float32)
         inputs = {**inputs, "noise": noise}
         return self._acting("sample", inputs).run_in_round(inputs, steady)["vf_preds"]
 
@@ -84,12 +131,12 @@ class Actor:
     def first_blocked_row(self, inputs: Columns, rows: np.ndarray | None = None) -> int | None:
         """The position, among `rows`, of an agent whose masks allow it nothing."""
         mask = inputs.get("action_mask")
-        if self._observes_mask:
-            observed = flat_mask(inputs["obs"]["action_mask"], self._actions)
+        if self._builder.observations.has_mask:
+            observed = flat_mask(inputs["obs"]["action_mask"], self._builder.actions)
             mask = observed if mask is None else mask & observed
         if mask is None:
             return None
-        return first_empty_mask(mask if rows is None else mask[rows], self._actions)
+        return first_empty_mask(mask if rows is None else mask[rows], self._builder.actions)
 
     @functools.cached_property
     def _scripted_keywords(self) -> list[str]:
@@ -101,26 +148,34 @@ class Actor:
         ]
         return accepted_keywords(self._policy.compute_actions, offered)
 
+    @contextlib.contextmanager
+    def _drawing_from(self, generator: np.random.Generator) -> Iterator[None]:
+        self._round.generator = generator
+        try:
+            yield
+        finally:
+            self._round.generator = None
+
     def _ask_policy(
         self, inputs: Columns, generator: np.random.Generator, explore: bool
     ) -> Columns:
         given = tree_map(np.copy, inputs)
         memory = [given[name] for name in given if name.startswith("state_in_")]
         given |= {"state_batches": memory or None, "explore": explore}
-        with self._policy.drawing_from(generator):
+        with self._drawing_from(generator):
             result = self._policy.compute_actions(
                 given["obs"],
                 **{name: given[name] for name in self._scripted_keywords if name in given},
             )
         if not (isinstance(result, tuple) and len(result) == 3):
             raise TypeError("`compute_actions` must return (actions, state_out, extra).")
-        env_actions = self._actions.batch(result[0])
+        env_actions = self._builder.actions.batch(result[0])
         if tree_length(env_actions) != tree_length(given["obs"]):
             raise ValueError("`compute_actions` must return one action per observation.")
         extra = tree_map(np.asarray, dict(result[2] or {}))
         sampled = extra.pop("sampled_actions", None)
         if sampled is None:
-            sampled = self._actions.to_sample(env_actions)
+            sampled = self._builder.actions.to_sample(env_actions)
         state = {
             f"state_out_{i}": np.asarray(s) for i, s in enumerate((result[1] or [])[: len(memory)])
         }

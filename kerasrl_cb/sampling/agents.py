@@ -47,10 +47,12 @@ class AgentSampler(Sampler):
         self._fitting_spaces: dict[tuple[Any, ...], Any] = {}
 
     def _choose_policy(self, agent_id: Any, episode: Episode) -> str:
-        policy_id = self.worker.model.policy_id_for(agent_id, episode, self.worker)
+        policy_id = self.worker.model.roster.policy_id_for(agent_id, episode, self.worker)
         spaces = self.env.spaces_of(agent_id)
         if spaces and (key := (policy_id, *map(id, spaces))) not in self._fitting_spaces:
-            self.policy_map[policy_id].adapt_to(*spaces, f"Agent {agent_id!r} of {self.env.name}")
+            self.policy_map[policy_id].builder.adapt_to(
+                *spaces, f"Agent {agent_id!r} of {self.env.name}"
+            )
             if len(self._fitting_spaces) >= _MAX_REMEMBERED_SPACES:
                 self._fitting_spaces.clear()
             # Holding the spaces keeps their ids from being reused.
@@ -230,7 +232,7 @@ class AgentSampler(Sampler):
                 return stacked, None
             self._masked.add(policy_id)
             if not self.worker.in_evaluation:
-                policy.note_info_mask()
+                policy.run_state.has_seen_info_mask = True
         masks = [info.get(MASK_KEY) for info in infos]
         return stacked, self.env.checked(
             lambda m: stack_masks(m, policy.action_layout), masks, sources

@@ -13,7 +13,7 @@ import numpy as np
 
 from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, positions_within, wide_enough
 from kerasrl_cb.data.views import ViewRequirement, check_names_are_free
-from kerasrl_cb.sampling.protocols import SamplingPolicy
+from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
 
 Slots = np.ndarray | None
@@ -71,15 +71,15 @@ class OpenRows(Protocol):
 
 
 class SlotBuffers:
-    def __init__(self, policy: SamplingPolicy, num_slots: int, num_timesteps: int) -> None:
+    def __init__(self, policy: ActingModel, num_slots: int, num_timesteps: int) -> None:
         views: Mapping[str, ViewRequirement] = policy.config["view_requirements"]
-        check_names_are_free(views, policy.off_policy)
+        check_names_are_free(views, policy.experience.added_columns)
         self._acting_views = {n: v for n, v in views.items() if v.used_for_compute_actions}
         self._training_views = {n: v for n, v in views.items() if v.used_for_training}
-        if policy.off_policy:
+        if policy.experience.learns_from_transitions:
             fed = {name: view for name, view in views.items() if view.feeds_network}
             self._training_views |= {f"new_{n}": view.one_step_later() for n, view in fed.items()}
-        self._initial_memory = policy.initial_memory()
+        self._initial_memory = policy.action_runner.initial_memory()
         self.num_states = len(self._initial_memory)
         self._memory = [(f"state_in_{i}", f"state_out_{i}") for i in range(self.num_states)]
         self._max_seq_len = policy.config.get("max_seq_len") if self._memory else None
@@ -107,7 +107,7 @@ class SlotBuffers:
         examples["actions"] = policy.action_layout.sample_zeros(1)
         for names, state in zip(self._memory, self._initial_memory, strict=True):
             examples |= dict.fromkeys(names, np.asarray(state)[None])
-        if policy.has_critic:
+        if policy.action_runner.has_critic:
             examples["values_bootstrapped"] = examples["rewards"]
         for name, example in examples.items():
             self._allocate(name, example)

@@ -11,7 +11,7 @@ from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.sampling.buffers import OpenRows, SlotBuffers, Slots
 from kerasrl_cb.sampling.edits import RewardWatch
 from kerasrl_cb.sampling.episode import Episode
-from kerasrl_cb.sampling.protocols import SamplingPolicy
+from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.sampling.tally import Tally
 from kerasrl_cb.utils.trees import Tree
 
@@ -57,7 +57,7 @@ class BatchedCollector:
 
     def __init__(
         self,
-        policy_map: Mapping[str, SamplingPolicy],
+        policy_map: Mapping[str, ActingModel],
         hooks: Hooks,
         num_slots: int,
         num_timesteps: int,
@@ -164,7 +164,11 @@ class BatchedCollector:
 
     def _bootstrap(self, policy_id: str, slots: np.ndarray) -> None:
         """Notes the value of each open row in the closed row before it."""
-        if len(slots) and self.estimate_values and self.policy_map[policy_id].has_critic:
+        if (
+            len(slots)
+            and self.estimate_values
+            and self.policy_map[policy_id].action_runner.has_critic
+        ):
             values = self.estimate_values(policy_id, slots)
             self._buffers[policy_id].amend_last_rows(slots, "values_bootstrapped", values)
 
@@ -197,7 +201,7 @@ class BatchedCollector:
         self,
         track: Track,
         original: SampleBatch,
-        originals: dict[Hashable, tuple[SamplingPolicy, SampleBatch]],
+        originals: dict[Hashable, tuple[ActingModel, SampleBatch]],
     ) -> SampleBatch:
         policy = self.policy_map[track.policy_id]
         others = originals.copy()
@@ -225,7 +229,7 @@ class BatchedCollector:
         """The closed rows as train batches. `finished_only` holds back episodes in progress."""
         if not finished_only:
             for policy_id, buffers in self._buffers.items():
-                if self.policy_map[policy_id].has_critic:
+                if self.policy_map[policy_id].action_runner.has_critic:
                     live = np.flatnonzero(buffers.live)
                     self._bootstrap(policy_id, buffers.with_unfinished_rows(live))
             for tracks in self.episodes.values() if self.by_trajectory else ():

@@ -1,7 +1,7 @@
 """Makes a hook's edit of the rewards reach the advantages."""
 
 from kerasrl_cb.data.sample_batch import SampleBatch
-from kerasrl_cb.sampling.protocols import SamplingPolicy
+from kerasrl_cb.sampling.protocols import ActingModel
 
 _DERIVED = ("advantages", "value_targets")
 
@@ -13,7 +13,7 @@ class RewardWatch:
     itself is left as it is.
     """
 
-    def __init__(self, policy: SamplingPolicy, batch: SampleBatch) -> None:
+    def __init__(self, policy: ActingModel, batch: SampleBatch) -> None:
         self._policy, self._batch = policy, batch
         self._seen = self._contents()
 

@@ -10,7 +10,7 @@ import numpy as np
 from kerasrl_cb.callbacks.metrics import EpisodeSummary, as_number
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
 from kerasrl_cb.envs.base import AGENT_ID
-from kerasrl_cb.sampling.protocols import SamplingPolicy
+from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.utils.trees import Tree, tree_rows
 
 Info = dict[str, Any]
@@ -64,7 +64,7 @@ class Episode:
         self,
         episode_id: int,
         env_id: int = 0,
-        policies: Mapping[str, SamplingPolicy] | None = None,
+        policies: Mapping[str, ActingModel] | None = None,
         choose_policy: Callable[[Hashable, "Episode"], str] | None = None,
     ) -> None:
         self.episode_id, self.env_id = episode_id, env_id
@@ -166,7 +166,7 @@ class Episode:
 
     def rnn_state_for(self, agent_id: Hashable = AGENT_ID) -> list[np.ndarray]:
         outputs = self.last_extra_action_outs_for(agent_id)
-        initial = self._policies[self.policy_for(agent_id)].initial_memory()
+        initial = self._policies[self.policy_for(agent_id)].action_runner.initial_memory()
         return [outputs.get(f"state_out_{index}", state) for index, state in enumerate(initial)]
 
     def _series(self, field: str, indices: Indices, agent_ids: AgentIds) -> Any:

@@ -57,7 +57,7 @@ class LockstepSampler(Sampler):
             self._created.difference_update(started)
             self.idle = sorted(set(self.idle).difference(started))
             if starts.masks is not None and not self.worker.in_evaluation:
-                self.policy.note_info_mask()
+                self.policy.run_state.has_seen_info_mask = True
             for row, index in enumerate(started) if self.is_watched else ():
                 episode = self.episodes[index]
                 assert episode is not None

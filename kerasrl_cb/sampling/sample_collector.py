@@ -19,7 +19,7 @@ from kerasrl_cb.sampling.collector import (
     slots_of,
 )
 from kerasrl_cb.sampling.episode import Episode
-from kerasrl_cb.sampling.protocols import SamplingPolicy
+from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.spaces.masks import stack_masks
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.trees import Tree, tree_map
@@ -40,7 +40,7 @@ class SampleCollector(BatchedCollector):
 
     def __init__(
         self,
-        policy_map: Mapping[str, SamplingPolicy],
+        policy_map: Mapping[str, ActingModel],
         callbacks: object = None,
         num_agents: int = 100,
         num_timesteps: int | None = None,
@@ -58,12 +58,12 @@ class SampleCollector(BatchedCollector):
         # By policy, the live agents in the order of their latest observations.
         self._waiting: dict[str, dict[Track, None]] = {}
 
-    def _policy(self, policy_id: str) -> SamplingPolicy:
+    def _policy(self, policy_id: str) -> ActingModel:
         if policy_id not in self.policy_map:
             advice = arguments.suggestion(policy_id, self.policy_map)
             raise ValueError(f"`policy_map` has no policy {policy_id!r}. {advice}")
         policy = self.policy_map[policy_id]
-        policy.require_built()
+        policy.builder.require_built()
         return policy
 
     def add_init_obs(

@@ -12,6 +12,7 @@ from kerasrl_cb.callbacks.metrics import EpisodeSummary
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.sampling.collector import BatchedCollector
 from kerasrl_cb.sampling.episode import Episode
+from kerasrl_cb.utils.overrides import is_stock
 
 _logger = logging.getLogger(__name__)
 
@@ -63,14 +64,14 @@ class Sampler:
         raise NotImplementedError
 
     def _prepare(self, *, keeps_rows: bool) -> None:
-        custom = any(p.is_customized("postprocess_trajectory") for p in self.policy_map.values())
+        custom = not all(is_stock(p.postprocess_trajectory) for p in self.policy_map.values())
         by_trajectory = keeps_rows and (custom or "on_postprocess_trajectory" in self.hooks)
         self.collector.by_trajectory = by_trajectory
         self.collector.estimate_values = self._estimate_values if keeps_rows else None
         self.keeps_infos = self.keeps_infos or by_trajectory or self.worker.shows_batches
         self.is_watched = by_trajectory or any(name in self.hooks for name in _EPISODE_HOOKS)
         self.generator = self.worker.stream("actions")
-        trained = () if self.worker.in_evaluation else self.worker.model.trained_policies()
+        trained = () if self.worker.in_evaluation else self.worker.model.roster.trained()
         for policy_id, policy in self.policy_map.items():
             if policy.built:
                 policy.action_runner.begin_round(is_trained=policy_id in trained)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,20 +23,21 @@ from kerasrl_cb.sampling.sampler import Sampler
 from kerasrl_cb.utils.arguments import suggestion
 from kerasrl_cb.utils.random import RandomStreams
 
+_Policy = TypeVar("_Policy")
 _BATCH_HOOKS = ("on_postprocess_trajectory", "on_sample_end")
 _FIRST_BUFFER_LENGTH = 64
 
 
 def round_shape(model: PolicyHolder, num_workers: int) -> tuple[int, bool]:
     """A round's steps per env, and whether it runs on to the ends of episodes."""
-    policies = (model.trained_policies() or model.policy_map).values()
+    policies = (model.roster.trained() or model.roster.policies).values()
     return (
-        max(policy.fragment_length(num_workers) for policy in policies),
+        max(policy.experience.fragment_length(num_workers) for policy in policies),
         any(policy.config["batch_mode"] == "complete_episodes" for policy in policies),
     )
 
 
-def find_policy(policy_map: Mapping[str, Any], policy_id: str) -> Any:
+def find_policy(policy_map: Mapping[str, _Policy], policy_id: str) -> _Policy:
     if policy_id not in policy_map:
         raise KeyError(f"There is no policy {policy_id!r}. {suggestion(policy_id, policy_map)}")
     return policy_map[policy_id]
@@ -64,7 +65,7 @@ class RolloutWorker:
     ) -> None:
         self.model, self.options = model, options
         self.config = self.policy_config = config
-        self.policy_map = model.policy_map
+        self.policy_map = model.roster.policies
         self.worker_index = worker_index
         self.in_evaluation = options.in_evaluation
         self.explores = True
@@ -92,7 +93,7 @@ class RolloutWorker:
             options.default_num_envs,
             self.env_context,
             int(self.stream("envs").integers(2**30)),
-            maps_agents=self.model.maps_agents,
+            maps_agents=self.model.roster.maps_agents,
         )
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.stop)
@@ -110,7 +111,9 @@ class RolloutWorker:
                 env=self.base_env,
                 env_context=self.env_context,
             )
-            self.model.adapt_to_agents(self.base_env.agent_spaces(), self.base_env.name, self)
+            self.model.roster.adapt_to_agents(
+                self.base_env.agent_spaces(), self.base_env.name, self
+            )
             on_error.pop_all()
         self.episode_arguments = {
             "worker": self,
@@ -202,7 +205,7 @@ class RolloutWorker:
 
     @property
     def timestep(self) -> int:
-        return self.model.timestep
+        return self.model.run_state.clocks.timestep
 
     def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
         return find_policy(self.policy_map, policy_id)
@@ -215,7 +218,7 @@ class RolloutWorker:
 
     def set_policy_mapping_fn(self, policy_mapping_fn: Any) -> None:
         """Agents that already have a policy keep it to the end of their episode."""
-        self.model.set_policy_mapping_fn(policy_mapping_fn)
+        self.model.roster.set_mapping(policy_mapping_fn)
 
     def set_is_policy_to_train(self, is_policy_to_train: Any) -> None:
-        self.model.set_policies_to_train(is_policy_to_train)
+        self.model.roster.set_trained(is_policy_to_train)

@@ -8,7 +8,7 @@ from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.sampling.options import WorkerOptions
 from kerasrl_cb.sampling.protocols import PolicyHolder
-from kerasrl_cb.sampling.worker import RolloutWorker
+from kerasrl_cb.sampling.worker import RolloutWorker, round_shape
 
 
 class WorkerSet:
@@ -22,7 +22,9 @@ class WorkerSet:
         config: Mapping[str, Any],
         metrics: MetricsStore,
     ) -> None:
-        self._local = RolloutWorker(model, options, callbacks, config, metrics, model.streams)
+        self._local = RolloutWorker(
+            model, options, callbacks, config, metrics, model.run_state.streams
+        )
         self._evaluator: RolloutWorker | None = None
         self._callbacks = callbacks
 
@@ -55,6 +57,9 @@ class WorkerSet:
     def sync_weights(self, policies: Sequence[str] | None = None) -> None:
         """Sends the weights to remote workers now. Each round begins with that anyway."""
 
+    def round_shape(self) -> tuple[int, bool]:
+        return round_shape(self._local.model, self._local.options.num_workers)
+
     def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
         return self._local.collect(length, complete_episodes)
 
@@ -67,7 +72,7 @@ class WorkerSet:
             self._callbacks,
             local.config,
             MetricsStore(),
-            local.model.streams,
+            local.model.run_state.streams,
         )
 
     def evaluate(

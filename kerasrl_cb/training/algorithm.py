@@ -10,9 +10,7 @@ import keras
 
 from kerasrl_cb.callbacks.binding import Hooks, flatten_callbacks
 from kerasrl_cb.callbacks.checkpoint import (
-    get_callback_states,
     in_firing_order,
-    set_callback_states,
 )
 from kerasrl_cb.callbacks.hooks import HOOK_ARGUMENTS
 from kerasrl_cb.callbacks.keras_bridge import KerasHooks, release_resources
@@ -22,16 +20,20 @@ from kerasrl_cb.callbacks.tensorboard import write_episode_summaries
 from kerasrl_cb.compute import private_keras
 from kerasrl_cb.data.offline import is_recorded_data
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
+from kerasrl_cb.learning.coefficients import RATE
 from kerasrl_cb.remote.workers import RayWorkerSet
 from kerasrl_cb.sampling.worker import find_policy
 from kerasrl_cb.sampling.worker_set import WorkerSet
-from kerasrl_cb.training import checkpoints, results
+from kerasrl_cb.training import results
+from kerasrl_cb.training.checkpoints import Checkpoints, checkpoint_files
 from kerasrl_cb.training.offline import DataRounds
+from kerasrl_cb.training.protocols import TrainedModel, TrainedPolicy
 from kerasrl_cb.training.rounds import EnvRounds, Rounds
-from kerasrl_cb.training.settings import DEFAULT_STEPS_PER_EPOCH, RunSettings
+from kerasrl_cb.training.settings import DEFAULT_STEPS_PER_EPOCH, RunConfig, RunSettings
 from kerasrl_cb.training.validation import Validation
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike
+from kerasrl_cb.utils.trees import Tree
 
 
 class Algorithm:
@@ -47,7 +49,9 @@ class Algorithm:
     usable.
     """
 
-    def __init__(self, policy: Any, env: Any, *, callbacks: Any = None, **settings: Any) -> None:
+    def __init__(
+        self, policy: TrainedModel, env: object, *, callbacks: object = None, **settings: object
+    ) -> None:
         self.model = policy
         self.settings = RunSettings.from_keywords(settings)
         self.trains = env is not None
@@ -58,30 +62,35 @@ class Algorithm:
         self.history = next(histories, keras.callbacks.History())
         self.callbacks = in_firing_order(given, self.history)
         self.hooks = Hooks(self.callbacks)
-        self._params = {
+        self._params: dict[str, object] = {
             "epochs": self.settings.epochs or 0,
             "verbose": self.settings.verbose,
             "steps": 1,
         }
         self._has_begun = self._is_stopped = False
-        self._resources = contextlib.ExitStack()
+        self.resources = contextlib.ExitStack()
         with self._closing_on_error():
-            self._resources.callback(release_resources, self.callbacks)
+            self.resources.callback(release_resources, self.callbacks)
             self._open(env)
-            for policy_id, member in list(policy.policy_map.items()):
+            self.checkpoints = Checkpoints(self)
+            for policy_id, member in list(policy.roster.policies.items()):
                 self.fire("on_create_policy", policy_id=policy_id, policy=member)
             self.fire("on_algorithm_init")
 
-    def _open(self, env: Any) -> None:
+    def _open(self, env: object) -> None:
         model, settings = self.model, self.settings
         data, env = (env, None) if is_recorded_data(env) else (None, env)
-        model.prepare_run(samples=env is not None)
-        self.config = {**model.config, **vars(settings), "env": env}
+        model.roster.check_complete()
+        for policy in model.roster.policies.values():
+            policy.learner.refresh()
+        trained = model.roster.trained().values()
+        self.config = RunConfig(model, {**vars(settings), "env": env})
         self.keras_hooks = KerasHooks(self.callbacks, model, self._params)
-        if self.trains:
-            self.keras_hooks.check_rate_is_free(model.policies_with_lr_schedule())
+        if self.trains and any(p.learner.coefficients.is_scheduled(RATE) for p in trained):
+            self.keras_hooks.check_rate_is_free()
+        num_envs = max(p.default_num_envs for p in trained or model.roster.policies.values())
         shows_batches = "on_sample_end" in self.hooks or "on_learn_on_batch" in self.hooks
-        options = settings.worker_options(env, model.default_num_envs, shows_batches)
+        options = settings.worker_options(env, num_envs, shows_batches)
         workers = (model, options, self.callbacks, self.config, self.metrics.store)
         if settings.num_workers:
             self.workers: WorkerSet = RayWorkerSet(
@@ -89,7 +98,7 @@ class Algorithm:
             )
         else:
             self.workers = WorkerSet(*workers)
-        self._resources.callback(self.workers.stop)
+        self.resources.callback(self.workers.stop)
         self.env_runner_group = self.workers
 
         shared = (model, self.hooks, self.metrics)
@@ -103,7 +112,7 @@ class Algorithm:
         self._params["validates"] = self._validation.is_configured
         has_bar = any(isinstance(c, keras.callbacks.ProgbarLogger) for c in self.callbacks)
         self._progress = Progress(0 if has_bar else settings.verbose, settings.epochs)
-        self._resources.callback(self._progress.close)
+        self.resources.callback(self._progress.close)
         if self.trains:
             steps = self._rounds.steps_per_epoch or 0
             self._params["steps"] = -(-steps // self._rounds.steps_per_round) or None
@@ -122,17 +131,17 @@ class Algorithm:
     def _abort(self) -> None:
         if not self._is_stopped:
             self._is_stopped = True
-            with self._resources:
+            with self.resources:
                 if hasattr(self, "keras_hooks"):
                     self.keras_hooks.abort()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: Any, *_: Any) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         self._abort() if error_type else self.stop()
 
-    def fire(self, name: str, **given: Any) -> None:
+    def fire(self, name: str, **given: object) -> None:
         given |= {"algorithm": self, "trainer": self, "metrics_logger": self.metrics}
         self.hooks.fire(name, {key: given[key] for key in HOOK_ARGUMENTS[name]})
 
@@ -156,7 +165,7 @@ class Algorithm:
     @property
     def iteration(self) -> int:
         """Epochs that the policy has finished, in this run and earlier ones."""
-        return self.model.counters["iterations"]
+        return self.model.run_state.clocks.iterations
 
     def begin(self) -> None:
         """Fires `on_train_begin`, where callbacks may resume a run. The first `train` calls it."""
@@ -168,12 +177,12 @@ class Algorithm:
             self.model.history = self.history
             self.keras_hooks.fire("on_train_begin", {})
             if (epoch := private_keras.take_restored_epoch(self.model)) is not None:
-                self.epoch, self._params["resumed"] = epoch, True
-                self.workers.start_afresh()
-            self.model.update_schedules()
+                self.go_on_from(epoch)
+            for policy in self.model.roster.trained().values():
+                policy.learner.coefficients.follow_schedules(always=True)
             self._logs: results.Logs = {}
 
-    def train(self) -> dict[str, Any]:
+    def train(self) -> results.Result:
         """Runs one epoch, with validation if it is due, and returns the result dict."""
         self.begin()
         with self._closing_on_error():
@@ -210,34 +219,36 @@ class Algorithm:
         return steps
 
     def _round_logs(self) -> results.Logs:
-        logs = results.learner_logs(self._rounds.latest_stats, self.model.maps_agents)
+        logs = results.learner_logs(self._rounds.latest_stats, self.model.roster.maps_agents)
         return (
-            logs | self._rounds.recent_figures() | {"timesteps_total": float(self.model.timestep)}
+            logs
+            | self._rounds.recent_figures()
+            | {"timesteps_total": float(self.model.run_state.clocks.timestep)}
         )
 
-    def _result(self, steps: int, seconds: float) -> dict[str, Any]:
-        store, counters = self.metrics.store, self.model.counters
-        counters["iterations"] = max(counters["iterations"], self.epoch) + 1
-        counters["episodes"] += len(store.new_episodes)
-        counters["seconds"] += seconds
+    def _result(self, steps: int, seconds: float) -> results.Result:
+        store, clocks = self.metrics.store, self.model.run_state.clocks
+        clocks.iterations = max(clocks.iterations, self.epoch) + 1
+        clocks.episodes += len(store.new_episodes)
+        clocks.seconds += seconds
         return self._rounds.epoch_figures() | {
-            "training_iteration": counters["iterations"],
-            "timesteps_total": self.model.timestep,
-            "agent_timesteps_total": counters["agent_steps"],
-            "episodes_total": counters["episodes"],
+            "training_iteration": clocks.iterations,
+            "timesteps_total": clocks.timestep,
+            "agent_timesteps_total": clocks.agent_steps,
+            "episodes_total": clocks.episodes,
             "steps_per_second": steps / seconds,
             "time_this_iter_s": seconds,
-            "time_total_s": counters["seconds"],
+            "time_total_s": clocks.seconds,
             "timers": dict(self._rounds.seconds),
             "num_healthy_workers": self.workers.num_healthy_workers(),
             "info": {"learner": self._rounds.learner_results()},
         }
 
-    def _report(self, result: dict[str, Any], validation_logs: results.Logs) -> results.Logs:
+    def _report(self, result: results.Result, validation_logs: results.Logs) -> results.Logs:
         """Fires `on_train_result`, and makes the logs from the result as the hooks left it."""
         unedited = dict(result.get("env_runners", {}))
         evaluation = result.get("evaluation", {})
-        prefixed = self.model.maps_agents
+        prefixed = self.model.roster.maps_agents
         unedited_evaluation = {k: v for k, v in validation_logs.items() if k in evaluation}
         with self.metrics.store.copying_into(result):
             self.fire("on_train_result", result=result)
@@ -248,7 +259,7 @@ class Algorithm:
         logs = results.logs_of(result, unedited, prefixed)
         return logs | {f"val_{name}": value for name, value in validation_logs.items()}
 
-    def evaluate(self, num_episodes: int | None = None, explore: bool = False) -> dict[str, Any]:
+    def evaluate(self, num_episodes: int | None = None, explore: bool = False) -> results.Result:
         """Validates now. The result has RLlib's nested keys and Keras's flat ones."""
         num_episodes = arguments.optional(arguments.positive_count)("num_episodes", num_episodes)
         figures, logs = self._evaluate(num_episodes, explore)
@@ -259,7 +270,7 @@ class Algorithm:
 
     def _evaluate(
         self, num_episodes: int | None, explore: bool
-    ) -> tuple[dict[str, Any], results.Logs]:
+    ) -> tuple[results.Result, results.Logs]:
         explore = arguments.boolean("explore", explore)
         with self._closing_on_error():
             return self._validation.run(num_episodes, explore)
@@ -270,52 +281,46 @@ class Algorithm:
             return
         with self._closing_on_error():
             if self._has_begun:
-                self.model.finish_run()
+                self._leave_averages_in_model()
                 self.keras_hooks.fire("on_train_end", self._logs)
         self._is_stopped = True
-        self._resources.close()
+        self.resources.close()
+
+    def _leave_averages_in_model(self) -> None:
+        """As Keras does, for an optimizer with `use_ema`."""
+        self.keras_hooks.swap_averages_out()
+        for policy in self.model.roster.trained().values():
+            if policy.built and int(policy.optimizer.iterations):
+                policy.learner.refresh()
+                policy.optimizer.finalize_variable_values(policy.trainable_variables)
 
     def save(self, directory: PathLike, keep: int | None = 1) -> str:
         """Writes a checkpoint of the whole run, and keeps the folder's latest `keep`."""
-        state = {
-            "epoch": self.epoch,
-            "stopped": bool(getattr(self.model, "stop_training", False)),
-            "model": self.model.get_run_state(),
-            "metrics": self.metrics.store.get_state(),
-            "callbacks": get_callback_states(self.callbacks),
-        }
         keep = arguments.optional(arguments.positive_count)("keep", keep)
-        return str(checkpoints.write_checkpoint(Path(directory), state, keep))
+        return str(self.checkpoints.save(Path(directory), keep))
 
     @staticmethod
     def has_checkpoint(directory: PathLike) -> bool:
-        return bool(checkpoints.checkpoint_files(Path(directory)))
+        return bool(checkpoint_files(Path(directory)))
 
     def restore(self, directory: PathLike) -> None:
-        """Takes up a folder's latest checkpoint, or the given file. Episodes start afresh."""
-        state = checkpoints.read_checkpoint(Path(directory))
-        apply = self.model.stage_run_state(state["model"])
-        # Keras's callbacks reset themselves in `on_train_begin`, so that must come first.
-        self.begin()
-        known = set(self.model.policy_map)
-        apply()
-        self.epoch, self._params["resumed"] = state["epoch"], True
-        self.model.stop_training = state["stopped"]
-        self.metrics.store.set_state(state["metrics"])
-        set_callback_states(self.callbacks, state["callbacks"])
-        self.workers.start_afresh()
-        for policy_id, policy in list(self.model.policy_map.items()):
-            if policy_id not in known:
-                self.fire("on_create_policy", policy_id=policy_id, policy=policy)
-        self.fire("on_checkpoint_loaded")
+        """Takes up a folder's latest checkpoint, or the given file. Episodes start afresh.
 
-    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
-        return find_policy(self.model.policy_map, policy_id)
+        Settings that the policy was not given come from the checkpoint. Given ones must match it.
+        """
+        self.checkpoints.restore(Path(directory))
+
+    def go_on_from(self, epoch: int) -> None:
+        self.epoch, self._params["resumed"] = epoch, True
+        self.workers.start_afresh()
+
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> TrainedPolicy:
+        return find_policy(self.model.roster.policies, policy_id)
 
     def compute_single_action(
         self,
-        observation: Any,
-        state: Any = None,
+        observation: Tree,
+        state: Tree = None,
         *,
         policy_id: str = DEFAULT_POLICY_ID,
         **options: Any,
@@ -328,15 +333,15 @@ class Algorithm:
     def add_policy(
         self,
         policy_id: str,
-        policy_cls: Any = None,
-        policy: Any = None,
+        policy_cls: object = None,
+        policy: object = None,
         *,
-        config: Mapping[str, Any] | None = None,
-        policy_mapping_fn: Any = None,
-        policies_to_train: Any = None,
-    ) -> Any:
+        config: Mapping[str, object] | None = None,
+        policy_mapping_fn: object = None,
+        policies_to_train: object = None,
+    ) -> TrainedPolicy:
         """Adds a policy to a `MultiAgentPolicy` in mid-run, and returns it built."""
-        if not self.model.maps_agents:
+        if not hasattr(self.model, "add_policy"):
             raise TypeError("`add_policy` needs a `MultiAgentPolicy`, which can hold several.")
         added = self.model.add_policy(
             policy_id,

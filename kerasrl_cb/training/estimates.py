@@ -8,6 +8,7 @@ import numpy as np
 from kerasrl_cb.data.offline import RecordedData
 from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
 from kerasrl_cb.sampling.worker_set import WorkerSet
+from kerasrl_cb.training.protocols import TrainedPolicy
 from kerasrl_cb.training.recorded_rows import in_policy_terms
 from kerasrl_cb.utils.trees import tree_leaves
 
@@ -22,9 +23,10 @@ class _Score(NamedTuple):
     episodes: dict[tuple[int, ...], np.ndarray]
 
 
-def _score(policy: Any, rows: SampleBatch) -> _Score:
+def _score(policy: TrainedPolicy, rows: SampleBatch) -> _Score:
     batch = in_policy_terms(policy, rows)
-    loss, log_probs = policy.score_batch(batch)
+    scores = policy.learner.score(batch)
+    loss, log_probs = float(np.mean(scores["loss"])), scores["logp"]
     if not {"action_logp", "rewards", "eps_id"} <= batch.keys():
         return _Score(batch.count, loss, {})
     ids = np.stack([batch["eps_id"], batch.get("agent_index", 0 * batch["eps_id"])], axis=1)

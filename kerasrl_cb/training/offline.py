@@ -1,16 +1,19 @@
 """Training on recorded data."""
 
+import functools
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
-from kerasrl_cb.training.recorded_rows import in_policy_terms, open_data
-from kerasrl_cb.training.rounds import Rounds
+from kerasrl_cb.learning.protocols import Stats
+from kerasrl_cb.networks.inputs import MissingColumnError
+from kerasrl_cb.training.protocols import TrainedModel
+from kerasrl_cb.training.recorded_rows import in_policy_terms, lone_policy, open_data
+from kerasrl_cb.training.rounds import Rounds, check_rate_is_on_schedule
 
 _ROWS_PER_ROUND = 4096
 
@@ -19,10 +22,16 @@ class DataRounds(Rounds):
     """An epoch is one pass, or `steps` rows. Off-policy learners take the rows through replay."""
 
     def __init__(
-        self, model: Any, hooks: Hooks, metrics_logger: MetricsLogger, data: Any, steps: int | None
+        self,
+        model: TrainedModel,
+        hooks: Hooks,
+        metrics_logger: MetricsLogger,
+        data: object,
+        steps: int | None,
     ) -> None:
         super().__init__(model, hooks, metrics_logger)
-        self._data, self._steps = open_data(model, data), steps
+        self._policy = lone_policy(model)
+        self._data, self._steps = open_data(self._policy, data), steps
         if self._data.is_endless and steps is None:
             raise ValueError("An endless dataset needs `steps_per_epoch`, in rows.")
         self._pass: Iterator[SampleBatch] = iter(())
@@ -40,39 +49,39 @@ class DataRounds(Rounds):
         return steps >= self._steps if self._steps else steps > 0 and self._next is None
 
     def _one_pass(self) -> Iterator[SampleBatch]:
-        policy, generator = self.model, self.model.streams["recorded data"]
-        # Replay draws at random anyway, and joins up trajectories only if they come in order.
-        for rows in self._data.windows(None if policy.off_policy else generator):
+        policy = self._policy
+        shuffler = policy.experience.data_shuffler()
+        for rows in self._data.windows(shuffler):
             window = in_policy_terms(policy, rows)
             if "action_mask" in window:
-                policy.note_info_mask()
-            if (
-                policy.off_policy
-                and policy.config["n_step"] > 1
-                and not {"eps_id", "t"} <= window.keys()
-            ):
-                raise ValueError("With n_step > 1, the data needs the columns `eps_id` and `t`.")
-            order = (
-                np.arange(window.count)
-                if policy.off_policy
-                else generator.permutation(window.count)
-            )
+                policy.run_state.has_seen_info_mask = True
+            order = shuffler.permutation(window.count) if shuffler else np.arange(window.count)
             for part in np.array_split(order, -(-window.count // self.steps_per_round)):
                 yield window.select(part)
 
     def run(self) -> int:
-        started, policy = time.perf_counter(), self.model
+        started, policy = time.perf_counter(), self._policy
         if self._next is None:
             self._pass = self._one_pass()
             self._next = next(self._pass)
         batch, self._next = self._next, next(self._pass, None)
         self.latest_stats = {}
-        if policy.off_policy:
-            policy.replay_buffer.add(batch)
-            updates = -(-batch.count // policy.config["train_batch_size"])
-            policy.counters["offline_steps"] += updates * policy.steps_per_update
-            self.learn_from_replay(DEFAULT_POLICY_ID, policy, updates)
-        else:
-            self.learn(DEFAULT_POLICY_ID, policy, batch, cloning=policy.learns_from_rewards)
+        learner = policy.learner
+        if learner.is_trained:
+            check_rate_is_on_schedule(policy)
+            policy.run_state.clocks.recorded_rows += batch.count
+            learner.coefficients.follow_schedules()
+            step = learner.clone if learner.clones_recorded_data else self._with_own_loss
+            learn = functools.partial(self._learn, DEFAULT_POLICY_ID, step)
+            policy.experience.learn_from_data(batch, learn)
         self.seconds["learn_time_s"] += time.perf_counter() - started
         return batch.count
+
+    def _with_own_loss(self, batch: SampleBatch) -> Stats:
+        try:
+            return self._policy.learn_on_batch(batch)
+        except MissingColumnError as error:
+            raise ValueError(
+                f"{type(self._policy).__name__} learns from recorded data with its own loss. "
+                f"{error.args[0]} Add that column to the data, or clone its actions with `rl.BC`."
+            ) from None

@@ -8,6 +8,8 @@ import numpy as np
 from kerasrl_cb.callbacks.metrics import EpisodeSummary, MetricsStore, reduce_numbers
 
 Logs = dict[str, float]
+# RLlib's nested figures, to which hooks may add anything.
+Result = dict[str, Any]
 _KINDS = ("mean", "min", "max")
 # Each Keras log key, with the older name under which the result also has it.
 _EPISODE_KEYS = {f"episode_return_{kind}": f"episode_reward_{kind}" for kind in _KINDS} | {

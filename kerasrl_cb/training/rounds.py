@@ -1,32 +1,39 @@
 """A round: sample one fragment from every env, then learn."""
 
+import functools
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from kerasrl_cb.callbacks.binding import Hooks
+from kerasrl_cb.callbacks.keras_bridge import rate_conflict
 from kerasrl_cb.callbacks.metrics import MetricsLogger
+from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.learning.coefficients import RATE
+from kerasrl_cb.learning.experience import Learn
+from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.sampling.edits import RewardWatch
-from kerasrl_cb.sampling.worker import round_shape
-from kerasrl_cb.sampling.worker_set import WorkerSet
-from kerasrl_cb.training.results import Logs, episode_figures, headline_figures, mean_of_rounds
-
-# Keeps the rows drawn for one compiled call, and so its memory, bounded.
-_MAX_BYTES_PER_CALL = 256_000_000
+from kerasrl_cb.training.protocols import SampleSource, TrainedModel, TrainedPolicy
+from kerasrl_cb.training.results import (
+    Logs,
+    Result,
+    episode_figures,
+    headline_figures,
+    mean_of_rounds,
+)
 
 
 class Rounds:
     """What rounds in an env and on recorded data share: learning, and the record of it."""
 
-    def __init__(self, model: Any, hooks: Hooks, metrics_logger: MetricsLogger) -> None:
+    def __init__(self, model: TrainedModel, hooks: Hooks, metrics_logger: MetricsLogger) -> None:
         self.model, self._hooks, self._metrics_logger = model, hooks, metrics_logger
-        self.latest_stats: dict[str, Mapping[str, Any]] = {}
+        self.latest_stats: dict[str, Stats] = {}
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
-        self._stats: dict[str, list[Mapping[str, Any]]] = {}
-        self._custom_metrics: dict[str, list[Mapping[str, Any]]] = {}
+        self._stats: dict[str, list[Stats]] = {}
+        self._custom_metrics: dict[str, list[Stats]] = {}
         self.seconds = {"sample_time_s": 0.0, "learn_time_s": 0.0}
 
     def run(self) -> int:
@@ -47,10 +54,10 @@ class Rounds:
     def recent_figures(self) -> Logs:
         return {}
 
-    def epoch_figures(self) -> dict[str, Any]:
+    def epoch_figures(self) -> Result:
         return self._metrics_logger.store.nested()
 
-    def learner_results(self) -> dict[str, Any]:
+    def learner_results(self) -> Result:
         return {
             policy_id: {
                 "learner_stats": mean_of_rounds(rounds),
@@ -59,50 +66,46 @@ class Rounds:
             for policy_id, rounds in self._stats.items()
         }
 
-    def learn(
-        self, policy_id: str, policy: Any, batch: SampleBatch, *, cloning: bool = False
-    ) -> Any:
+    def _learn(self, policy_id: str, learn: Learn, batch: SampleBatch) -> Stats:
         if "on_learn_on_batch" in self._hooks:
-            result: dict[str, Any] = {}
+            policy = self.model.roster.policies[policy_id]
+            result: Stats = {}
             arguments = {"policy": policy, "train_batch": batch, "result": result}
             arguments["metrics_logger"] = self._metrics_logger
             self._hooks.fire("on_learn_on_batch", arguments, RewardWatch(policy, batch).refresh)
             batch.check_lengths()
             self._custom_metrics.setdefault(policy_id, []).append(result)
-        stats = policy.clone_on_batch(batch) if cloning else policy.learn_on_batch(batch)
+        stats = learn(batch)
         if not isinstance(stats, Mapping):
             raise TypeError(f"`learn_on_batch` must return its stats, not {stats!r:.80}.")
         self.latest_stats[policy_id] = {k: v for k, v in stats.items() if not getattr(v, "ndim", 0)}
         self._stats.setdefault(policy_id, []).append(self.latest_stats[policy_id])
         return stats
 
-    def learn_from_replay(self, policy_id: str, policy: Any, updates: int) -> None:
-        replay, size = policy.replay_buffer, policy.config["train_batch_size"]
-        most = max(1, _MAX_BYTES_PER_CALL // (2 * size * policy.observation_layout.row_bytes))
-        for done in range(0, updates, most):
-            batch = replay.sample(min(most, updates - done) * size)
-            stats = self.learn(policy_id, policy, batch)
-            if replay.prioritized:
-                if "td_error" not in stats:
-                    raise ValueError(
-                        "Prioritised replay needs `td_error`, per row, in the loss's stats."
-                    )
-                replay.update_priorities(batch["batch_indexes"], stats["td_error"])
+
+def check_rate_is_on_schedule(policy: TrainedPolicy) -> None:
+    if policy.learner.coefficients.has_left_schedule(RATE):
+        raise rate_conflict("a callback")
 
 
 class EnvRounds(Rounds):
     def __init__(
         self,
-        model: Any,
+        model: TrainedModel,
         hooks: Hooks,
         metrics_logger: MetricsLogger,
-        workers: WorkerSet,
+        source: SampleSource,
         steps: int,
     ) -> None:
         super().__init__(model, hooks, metrics_logger)
-        self._workers, self._steps = workers, steps
-        self._recent: tuple[Any, Logs] = (None, {})
-        self._num_workers = workers.local_worker().options.num_workers
+        for policy in model.roster.trained().values():
+            if policy.learner.needs_recorded_data and source.num_envs:
+                raise ValueError(
+                    f"{type(policy).__name__} learns from recorded data, not in an env. For an "
+                    "env, use PPO."
+                )
+        self._source, self._steps = source, steps
+        self._recent: tuple[object, Logs] = (None, {})
 
     @property
     def steps_per_epoch(self) -> int:
@@ -110,7 +113,7 @@ class EnvRounds(Rounds):
 
     @property
     def steps_per_round(self) -> int:
-        return round_shape(self.model, self._num_workers)[0] * self._workers.num_envs
+        return self._source.round_shape()[0] * self._source.num_envs
 
     def is_epoch_over(self, steps: int) -> bool:
         return steps >= self._steps
@@ -122,29 +125,31 @@ class EnvRounds(Rounds):
             self._recent = store.new_episodes[-1], headline_figures(store.latest_episodes())
         return self._recent[1]
 
-    def epoch_figures(self) -> dict[str, Any]:
+    def epoch_figures(self) -> Result:
         return episode_figures(self._metrics_logger.store)
+
+    def _advance_clocks(self, samples: MultiAgentBatch) -> None:
+        clocks = self.model.run_state.clocks
+        timestep = clocks.timestep + samples.count
+        for policy in self.model.roster.trained().values():
+            check_rate_is_on_schedule(policy)
+            own = policy.run_state.clocks.timestep + samples.count
+            policy.on_global_var_update({"timestep": own})
+        clocks.timestep = timestep
+        clocks.agent_steps += samples.agent_steps()
 
     def run(self) -> int:
         started = time.perf_counter()
-        length, complete_episodes = round_shape(self.model, self._num_workers)
-        samples = self._workers.collect(length, complete_episodes)
+        length, complete_episodes = self._source.round_shape()
+        samples = self._source.collect(length, complete_episodes)
         sampled = time.perf_counter()
-        self.model.advance(samples.count, samples.agent_steps())
+        self._advance_clocks(samples)
         self.latest_stats = {}
-        for policy_id, policy in self.model.trained_policies().items():
-            batch = samples.policy_batches.get(policy_id)
-            if batch is None or not batch.count:
-                continue
-            if not policy.off_policy:
-                self.learn(policy_id, policy, batch)
-                continue
-            policy.replay_buffer.add(batch)
-            if (
-                policy.timestep >= policy.config["learning_starts"]
-                and policy.replay_buffer.can_sample
-            ):
-                self.learn_from_replay(policy_id, policy, policy.updates_for(samples.count, length))
+        for policy_id, policy in self.model.roster.trained().items():
+            rows = samples.policy_batches.get(policy_id)
+            if rows is not None and rows.count:
+                learn = functools.partial(self._learn, policy_id, policy.learn_on_batch)
+                policy.experience.learn_from_env(rows, samples.count, length, learn)
         self.seconds["sample_time_s"] += sampled - started
         self.seconds["learn_time_s"] += time.perf_counter() - sampled
         return samples.count

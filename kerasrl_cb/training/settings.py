@@ -1,10 +1,11 @@
 """The arguments of `fit` and `Algorithm`, checked before anything is made."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from kerasrl_cb.sampling.options import WorkerOptions
+from kerasrl_cb.training.protocols import TrainedModel
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.arguments import boolean, count, optional, positive_count
 
@@ -18,19 +19,19 @@ _HABITS = {
 }
 
 
-def _env_config(name: str, value: Any) -> dict[str, Any]:
+def _env_config(name: str, value: object) -> dict[str, object]:
     if not isinstance(value, Mapping | None):
         raise TypeError(f"`{name}` must be a dict. Received: {value!r}")
     return dict(value or {})
 
 
-def _frequency(name: str, value: Any) -> int | tuple[int, ...]:
+def _frequency(name: str, value: object) -> int | tuple[int, ...]:
     if isinstance(value, list | tuple | set | range):
         return tuple(positive_count(name, epoch) for epoch in value)
     return positive_count(name, value)
 
 
-def _checked(default: Any, check: arguments.Check) -> Any:
+def _checked(default: object, check: arguments.Check) -> Any:
     return dataclasses.field(default=default, metadata={"check": check})
 
 
@@ -41,17 +42,17 @@ class RunSettings:
     epochs: int | None = _checked(None, optional(count))
     steps_per_epoch: int | None = _checked(None, optional(positive_count))
     num_envs: int | None = _checked(None, optional(positive_count))
-    env_config: Any = _checked(None, _env_config)
+    env_config: Mapping[str, object] = _checked(None, _env_config)
     validation_episodes: int = _checked(0, count)
-    validation_env: Any = None
-    validation_data: Any = None
-    validation_freq: Any = _checked(1, _frequency)
+    validation_env: object = None
+    validation_data: object = None
+    validation_freq: int | tuple[int, ...] = _checked(1, _frequency)
     initial_epoch: int = _checked(0, count)
     num_workers: int = _checked(0, count)
     worker_timeout_s: float = _checked(300.0, arguments.positive)
     restart_failed_envs: bool = _checked(False, boolean)
     no_done_at_end: bool = _checked(False, boolean)
-    verbose: Any = _checked("auto", arguments.one_of("auto", 0, 1, 2))
+    verbose: int = _checked("auto", arguments.one_of("auto", 0, 1, 2))
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -73,7 +74,9 @@ class RunSettings:
         frequency = self.validation_freq
         return epoch in frequency if isinstance(frequency, tuple) else epoch % frequency == 0
 
-    def worker_options(self, env: Any, default_num_envs: int, shows_batches: bool) -> WorkerOptions:
+    def worker_options(
+        self, env: object, default_num_envs: int, shows_batches: bool
+    ) -> WorkerOptions:
         return WorkerOptions(
             env,
             self.env_config,
@@ -84,3 +87,30 @@ class RunSettings:
             self.no_done_at_end,
             shows_batches=shows_batches,
         )
+
+
+class RunConfig(MutableMapping[str, Any]):
+    """What hooks see as `config`: the model's settings as they are now, and the run's arguments."""
+
+    def __init__(self, model: TrainedModel, arguments: dict[str, object]) -> None:
+        self._model, self._own = model, arguments
+
+    def __getitem__(self, name: str) -> Any:
+        return self._own[name] if name in self._own else self._model.config[name]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if name in self._model.config:
+            self._model.config[name] = value
+        self._own[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._own[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._model.config, *self._own]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

@@ -1,20 +1,24 @@
 """Evaluation, in an env and on recorded data, with the hooks around it."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.envs.opening import independent_copy, is_instance
 from kerasrl_cb.training.estimates import evaluate_on_data
-from kerasrl_cb.training.recorded_rows import open_data
-from kerasrl_cb.training.results import Logs, episode_figures, logs_of
+from kerasrl_cb.training.recorded_rows import lone_policy, open_data
+from kerasrl_cb.training.results import Logs, Result, episode_figures, logs_of
+
+if TYPE_CHECKING:
+    from kerasrl_cb.training.algorithm import Algorithm
 
 DEFAULT_EPISODES = 10
 _MAX_ENVS = 8
 
 
 class Validation:
-    def __init__(self, algorithm: Any, training_env: Any) -> None:
+    def __init__(self, algorithm: "Algorithm", training_env: object) -> None:
         self._algorithm, self._training_env = algorithm, training_env
         self._settings = settings = algorithm.settings
         self._has_envs = False
@@ -22,7 +26,7 @@ class Validation:
         if settings.validation_env is not None:
             self.num_episodes = self.num_episodes or DEFAULT_EPISODES
         data = settings.validation_data
-        self._data = None if data is None else open_data(algorithm.model, data)
+        self._data = None if data is None else open_data(lone_policy(algorithm.model), data)
         self.is_configured = bool(self.num_episodes or self._data)
         if self.num_episodes:
             self._open_envs(self.num_episodes)
@@ -44,11 +48,9 @@ class Validation:
         self._algorithm.workers.prepare_evaluation(options)
         self._has_envs = True
 
-    def run(
-        self, num_episodes: int | None = None, explore: bool = False
-    ) -> tuple[dict[str, Any], Logs]:
+    def run(self, num_episodes: int | None = None, explore: bool = False) -> tuple[Result, Logs]:
         """The figures as RLlib nests them, and as Keras's flat logs."""
-        figures: dict[str, Any] = {}
+        figures: Result = {}
         logs: Logs = {}
         count = num_episodes or self.num_episodes or (0 if self._data else DEFAULT_EPISODES)
         if count:
@@ -59,7 +61,7 @@ class Validation:
             figures, logs = figures | offline[0], logs | offline[1]
         return figures, logs
 
-    def _play(self, num_episodes: int, explore: bool) -> dict[str, Any]:
+    def _play(self, num_episodes: int, explore: bool) -> Result:
         if not self._has_envs:
             self._open_envs(num_episodes)
         store = MetricsStore()
@@ -69,13 +71,16 @@ class Validation:
             k: v for k, v in figures["env_runners"].items() if str(k).startswith("episode_return_")
         }
 
-    def _with_hooks(self, name: str, measure: Any) -> tuple[dict[str, Any], Logs]:
+    def _with_hooks(self, name: str, measure: Callable[[], Result]) -> tuple[Result, Logs]:
         algorithm, keras_hooks = self._algorithm, self._algorithm.keras_hooks
         algorithm.fire(f"on_{name}_start")
         keras_hooks.fire("on_test_begin", {})
         keras_hooks.fire("on_test_batch_begin", 0, {})
         figures = measure()
-        unedited, prefixed = dict(figures.get("env_runners", {})), algorithm.model.maps_agents
+        unedited, prefixed = (
+            dict(figures.get("env_runners", {})),
+            algorithm.model.roster.maps_agents,
+        )
         keras_hooks.fire("on_test_batch_end", 0, logs_of(figures, unedited, prefixed))
         algorithm.fire(f"on_{name}_end", evaluation_metrics=figures)
         logs = logs_of(figures, unedited, prefixed)

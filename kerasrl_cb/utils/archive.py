@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from kerasrl_cb.utils.files import replacing
 
 # The version of everything that this package saves. A change needs a migration and a fixture.
 FORMAT_VERSION = 2
+# What was read from a file, or is about to be written to one.
+Json = Mapping[str, Any]
 
 
 class UnknownFormatError(ValueError):
@@ -64,6 +66,14 @@ def _decode(value: object, read: Callable[[str], np.ndarray]) -> object:
 
 def check_saveable(value: object) -> None:
     _encode(value, {})
+
+
+def is_saveable(value: object) -> bool:
+    try:
+        check_saveable(value)
+    except TypeError:
+        return False
+    return True
 
 
 def write_archive(path: Path, state: object) -> None:

@@ -2,11 +2,14 @@
 
 import contextlib
 import random
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+_global_generator_lock = threading.RLock()
 
 
 class RandomStreams:
@@ -17,7 +20,9 @@ class RandomStreams:
         self.reseed(seed)
 
     def reseed(self, seed: int | None) -> None:
-        self.entropy = int(np.random.SeedSequence(seed).entropy)  # type: ignore[arg-type]
+        # Like an unseeded Keras layer, so that `keras.utils.set_random_seed` reaches it.
+        with _global_generator_lock:
+            self.entropy = random.getrandbits(128) if seed is None else int(seed)
         # In place, since others hold these generators.
         for purpose, stream in self._streams.items():
             stream.bit_generator.state = self._fresh(purpose).bit_generator.state
@@ -48,9 +53,10 @@ class RandomStreams:
 @contextlib.contextmanager
 def python_random_seeded(seed: int) -> Iterator[None]:
     """Unseeded Keras layers draw their seeds from Python's global generator."""
-    state = random.getstate()
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(state)
+    with _global_generator_lock:
+        state = random.getstate()
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(state)

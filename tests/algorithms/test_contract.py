@@ -90,9 +90,7 @@ def test_eager_and_compiled_runs_agree(case):
     assert stats[0]["total_loss"] == pytest.approx(stats[1]["total_loss"], abs=1e-3)
     for compiled, stepped in zip(policy.get_weights(), eager.get_weights(), strict=True):
         np.testing.assert_allclose(compiled, stepped, atol=2e-3)
-    assert all(
-        program.uses_xla for program in policy._runtime.compiled["learner"].programs.values()
-    )
+    assert all(program.uses_xla for program in policy.learner.updates["learn"].programs.values())
     policy.set_state(state)
     assert eager.evaluate(env, num_episodes=2)["episode_return_mean"] > 0.5
 
@@ -224,6 +222,6 @@ def test_an_uneven_batch_is_learned_as_when_run_eagerly(jit):
         own.set_state(policy.get_state())
         for count in (64, 41, 55):
             own.learn_on_batch(batch[:count].copy())
-    assert len(compiled._runtime.compiled["learner"].programs) == (2 if jit else 1)
+    assert len(compiled.learner.updates["learn"].programs) == (2 if jit else 1)
     for ours, stepped in zip(compiled.get_weights(), eager.get_weights(), strict=True):
         np.testing.assert_allclose(ours, stepped, atol=2e-3)

@@ -52,7 +52,7 @@ def transitions(actions, **columns):
 def test_policy_gradient_losses(cls):
     policy = linear(cls, entropy_coeff=0.1, **({"num_sgd_iter": 1} if cls is rl.PPO else {}))
     set_head(policy.policy_network, [1.0, -0.5])
-    if policy.has_critic:
+    if policy.action_runner.has_critic:
         set_head(policy.value_network, [2.0])
     advantages, targets = np.array([1.0, -2.0, 4.0]), np.array([0.0, 1.0, 2.0])
     old = log_softmax(np.array([[0.0, 0.0], [1.0, 0.0], [0.0, -3.2]]))
@@ -76,7 +76,7 @@ def test_policy_gradient_losses(cls):
         assert stats["kl"] == pytest.approx(kl, rel=1e-5)
     else:
         expected -= (scaled * new[ROWS, ACTIONS]).mean()
-    if policy.has_critic:
+    if policy.action_runner.has_critic:
         expected += 0.5 * ((2 * X - targets) ** 2).mean()
     assert stats["total_loss"] == pytest.approx(expected, rel=1e-5)
 

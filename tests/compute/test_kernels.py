@@ -130,7 +130,7 @@ def learns_in_xla(make_policy, space):
     assert np.median(changes) > 1e-4
     for ours, stock in zip(tuned.get_weights(), eager.get_weights(), strict=True):
         np.testing.assert_allclose(ours, stock, atol=1e-5)
-    (program,) = tuned._runtime.compiled["learner"].programs.values()
+    (program,) = tuned.learner.updates["learn"].programs.values()
     return program.uses_xla
 
 

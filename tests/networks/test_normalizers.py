@@ -4,7 +4,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasrl_cb.networks.normalizers import RunningMoments, ValueMoments
+from kerasrl_cb.networks.normalizers import RunningMoments
 
 
 def update(moments, rows):
@@ -24,14 +24,14 @@ def test_merged_moments_are_those_of_all_rows_even_near_1000(sizes):
 
 
 def test_drift_in_value_targets_is_not_counted_as_spread():
-    moments = ValueMoments()
+    moments = RunningMoments()
     for level in (0, -30, -60):
         update(moments, level + np.tile([-2.0, 2.0], 1024))
     assert (float(moments.mean), float(moments.deviation)) == pytest.approx((-60, 2), rel=0.01)
 
 
 def test_chance_differences_between_rounds_barely_move_the_value_mean():
-    moments = ValueMoments()
+    moments = RunningMoments()
     for level in [0] * 50 + [1]:
         update(moments, level + np.tile([-10.0, 10.0], 1024))
     assert float(moments.mean) == pytest.approx(1 / 51, rel=1e-3)

@@ -71,7 +71,7 @@ def test_a_loss_that_ignores_the_mask_gets_no_padding():
             {"obs": np.zeros((count, 1)), "actions": np.zeros(count, int)}
         )
         assert stats["rows"] == count
-    assert len(policy._runtime.compiled["learner"].programs) == 4
+    assert len(policy.learner.updates["learn"].programs) == 4
 
 
 def test_a_schedule():
@@ -259,10 +259,10 @@ def test_a_finished_schedule_holds_after_the_weights_are_rewound(in_league):
     dqn = rl.DQN(epsilon_schedule=[(0, 1.0), (10, 0.25)], **SPACES)
     model = rl.MultiAgentPolicy({"agent0": dqn}) if in_league else dqn
     first = model.get_weights()
-    model.advance(20, 20)
+    model.on_global_var_update({"timestep": model.timestep + 20})
     model.set_weights(first)
     assert float(dqn.epsilon) == 1.0
-    model.advance(1, 1)
+    model.on_global_var_update({"timestep": model.timestep + 1})
     assert float(dqn.epsilon) == 0.25
 
 

@@ -73,7 +73,7 @@ def test_a_users_optimizer_comes_back(tmp_path):
     fit(policy, Counter)
     policy.save(tmp_path / "policy.keras")
     loaded = keras.models.load_model(tmp_path / "policy.keras")
-    assert isinstance(loaded.optimizer, keras.optimizers.RMSprop) and loaded.jit_choice is False
+    assert isinstance(loaded.optimizer, keras.optimizers.RMSprop) and loaded.learner.jit is False
     assert same_weights(*(own.get_state()["optimizer_variables"] for own in (policy, loaded)))
 
 

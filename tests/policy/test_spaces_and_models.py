@@ -239,7 +239,7 @@ def test_the_atari_network_is_never_in_an_xla_loop_on_a_cpu():
         policy = small_ppo(minibatch_size=5)
         policy.compile(jit_compile=choice)
         fit(policy, lambda: AnySpaces(spaces.Box(0, 255, (36, 36), np.uint8)), steps_per_epoch=10)
-        (program,) = policy._runtime.compiled["learner"].programs.values()
+        (program,) = policy.learner.updates["learn"].programs.values()
         assert program.uses_xla == bool(tf.config.list_logical_devices("GPU"))
 
 

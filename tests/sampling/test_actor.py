@@ -16,7 +16,7 @@ needs_litert = pytest.mark.skipif(not runners.HAS_LITERT, reason="LiteRT has no 
 
 
 def uses_litert(policy):
-    compiled = policy.action_runner._compiled.values()
+    compiled = policy.action_runner.functions.values()
     return any(runner for own in compiled for runner in own.lite_runners.values())
 
 
@@ -40,7 +40,7 @@ def test_the_two_runners_agree(cls, actions, settings):
     inputs = {"obs": policy.observation_layout.stack([observed.sample() for _ in range(5)])}
     inputs |= {
         f"state_in_{i}": np.full((5, len(s)), 0.3, np.float32)
-        for i, s in enumerate(policy.initial_memory())
+        for i, s in enumerate(policy.action_runner.initial_memory())
     }
     actor, generator = policy.action_runner, np.random.default_rng(0)
     for _ in range(2):

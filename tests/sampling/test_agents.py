@@ -72,8 +72,8 @@ def test_one_to_three_hundred_agents_need_few_traces():
     policy = small_ppo(rollout_fragment_length=25, minibatch_size=256)
     plan = {f"a{n}": (n // 3, 100, 1) for n in range(2, 302)}
     fit(policy, lambda: Lifetimes(plan), steps_per_epoch=100)
-    assert sum(len(c.lite_runners) for c in policy.action_runner._compiled.values()) <= 10
-    assert len(policy._runtime.compiled["learner"].programs) <= 4
+    assert sum(len(c.lite_runners) for c in policy.action_runner.functions.values()) <= 10
+    assert len(policy.learner.updates["learn"].programs) <= 4
 
 
 def test_inference_is_one_call_per_policy_per_step():

@@ -40,9 +40,9 @@ def test_fit_in_a_loop_goes_on_with_new_episodes_and_no_new_trace(make):
     }
     for _ in range(3):
         fit(policy, "CartPole-v1", note)
-        programs = policy._runtime.compiled["learner"].programs
+        programs = policy.learner.updates["learn"].programs
         traces.append(
-            [*map(id, programs.values()), *map(id, policy.action_runner._compiled.values())]
+            [*map(id, programs.values()), *map(id, policy.action_runner.functions.values())]
         )
     assert traces[0] == traces[2]
     assert len(set(firsts)) == len(firsts) >= 3

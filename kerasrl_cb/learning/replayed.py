@@ -1,0 +1,159 @@
+"""`Replayed`: the off-policy kind of experience."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from kerasrl_cb.data.replay import ReplayBuffer
+from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.learning.experience import Commit, Experience, Learn, Minibatching
+from kerasrl_cb.learning.protocols import Columns, Objective
+from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.utils.arguments import boolean, count, optional, positive_count
+from kerasrl_cb.utils.config import Setting
+
+# By default, rounds grow to this many steps per env when each costs a trip to remote workers.
+_REMOTE_FRAGMENT_LENGTH = 64
+# Bounds the rows drawn for one compiled call, and so its memory.
+_MAX_BYTES_PER_CALL = 256_000_000
+_BUFFER_SETTINGS = ("replay_capacity", "n_step", "gamma", "prioritized_replay")
+
+
+class Replayed(Experience):
+    """Rows go into a replay buffer, and the updates draw from all that it holds."""
+
+    settings: ClassVar[Mapping[str, object]] = {
+        "rollout_fragment_length": 4,
+        "train_batch_size": Setting(64, "Rows per update.", positive_count),
+        "gradient_steps": Setting(
+            None,
+            "Updates per round. None keeps the algorithm's ratio of updates to env steps.",
+            optional(positive_count),
+        ),
+        "learning_starts": Setting(1000, "Env steps before the first update.", count),
+        "replay_capacity": Setting(100_000, "Rows that replay keeps.", positive_count),
+        "n_step": Setting(1, "Steps of reward in a target.", positive_count),
+        "prioritized_replay": Setting(False, "Replay rows with large errors more often.", boolean),
+    }
+    default_num_envs = 1
+    hidden_gain = None
+    reward_column = "rewards"
+    added_columns = ("weights", "discounts")
+    learns_from_transitions = True
+
+    def __init__(self, policy: Objective) -> None:
+        super().__init__(policy)
+        self._buffer: ReplayBuffer | None = None
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        if self._buffer is None:
+            self._buffer = self._new_buffer(self._policy.config.snapshot())
+        return self._buffer
+
+    def _new_buffer(self, settings: Mapping[str, Any]) -> ReplayBuffer:
+        capacity, n_step, gamma, prioritized = (settings[name] for name in _BUFFER_SETTINGS)
+        stream = self._policy.run_state.streams["replay"]
+        return ReplayBuffer(capacity, n_step, gamma, prioritized, seed=stream)
+
+    def check_fits(self, observations: Layout) -> None:
+        self.buffer.check_fits(_example_row(observations))
+
+    def minibatching(self) -> Minibatching:
+        config = self._policy.config
+        return Minibatching(config["train_batch_size"], config.get("num_sgd_iter", 1), None, False)
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Only continuous learners, since a discrete one explores enough by itself."""
+        clocks = self._policy.run_state.clocks
+        if clocks.offline_steps or clocks.timestep >= self._policy.config["learning_starts"]:
+            return False
+        return all(leaf.is_box for leaf in self._policy.builder.actions.leaves)
+
+    def fragment_length(self, num_workers: int) -> int:
+        config, length = self._policy.config, super().fragment_length(num_workers)
+        is_chosen = "rollout_fragment_length" in config.given or config["gradient_steps"]
+        return length if is_chosen or not num_workers else max(length, _REMOTE_FRAGMENT_LENGTH)
+
+    def derived_columns(self, batch: SampleBatch) -> Columns:
+        is_implied = "terminateds" not in batch and "dones" in batch
+        return {"terminateds": batch["terminateds"]} if is_implied else {}
+
+    def _add(self, rows: SampleBatch) -> None:
+        self.buffer.add(rows)
+        self._outliers.observe(rows["rewards"])
+
+    def learn_from_env(self, rows: SampleBatch, env_steps: int, length: int, learn: Learn) -> None:
+        self._add(rows)
+        config, clocks = self._policy.config, self._policy.run_state.clocks
+        if clocks.timestep < config["learning_starts"] or not self.buffer.can_sample:
+            return
+        if config["gradient_steps"] is None:
+            clocks.updates_owed += env_steps / self._policy.steps_per_update
+        else:
+            # Beside a policy with longer fragments, a round holds several of this one's.
+            fragments = length / config["rollout_fragment_length"]
+            clocks.updates_owed += config["gradient_steps"] * fragments
+        updates = int(clocks.updates_owed + 1e-9)
+        clocks.updates_owed -= updates
+        self._replay(updates, learn)
+
+    def data_shuffler(self) -> None:
+        """Replay draws at random anyway, and joins up trajectories only if they come in order."""
+
+    def learn_from_data(self, rows: SampleBatch, learn: Learn) -> None:
+        policy = self._policy
+        if policy.config["n_step"] > 1 and not {"eps_id", "t"} <= rows.keys():
+            raise ValueError("With n_step > 1, the data needs the columns `eps_id` and `t`.")
+        self._add(rows)
+        updates = -(-rows.count // policy.config["train_batch_size"])
+        policy.run_state.clocks.offline_steps += updates * policy.steps_per_update
+        self._replay(updates, learn)
+
+    def _replay(self, updates: int, learn: Learn) -> None:
+        buffer, size = self.buffer, self._policy.config["train_batch_size"]
+        row_bytes = 2 * self._policy.builder.observations.row_bytes
+        most = max(1, _MAX_BYTES_PER_CALL // (size * row_bytes))
+        for done in range(0, updates, most):
+            batch = buffer.sample(min(most, updates - done) * size)
+            batch["rewards"] = self._outliers.tamed(batch["rewards"])
+            stats = learn(batch)
+            if buffer.prioritized:
+                if "td_error" not in stats:
+                    raise ValueError(
+                        "Prioritised replay needs `td_error`, per row, in the loss's stats."
+                    )
+                buffer.update_priorities(batch["batch_indexes"], stats["td_error"])
+
+    def stage_settings(self, settings: Mapping[str, Any]) -> Commit:
+        config, buffer = self._policy.config, self._buffer
+        changed = {name for name in _BUFFER_SETTINGS if settings[name] != config[name]}
+        if buffer is not None and changed - {"gamma"}:
+            earlier, buffer = buffer, self._new_buffer(settings)
+            if self._policy.built:
+                buffer.check_fits(_example_row(self._policy.builder.observations))
+            buffer.take_over(earlier)
+
+        def commit() -> None:
+            self._buffer = buffer
+            if buffer is not None:
+                buffer.gamma = settings["gamma"]
+
+        return commit
+
+    def get_state(self) -> dict[str, object]:
+        return super().get_state() | {"replay": self.buffer.get_state()}
+
+    def stage_state(self, state: Mapping[str, Any], settings: Mapping[str, Any]) -> Commit:
+        buffer, commit_rest = self._new_buffer(settings), super().stage_state(state, settings)
+        buffer.set_state(state["replay"])
+
+        def commit() -> None:
+            commit_rest()
+            self._buffer = buffer
+
+        return commit
+
+
+def _example_row(observations: Layout) -> Columns:
+    return dict.fromkeys(("obs", "new_obs"), observations.zeros(1))

@@ -1,0 +1,247 @@
+"""`NetworkBuilder`: from a policy's spaces and settings to its networks and their inputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+import gymnasium as gym
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasrl_cb.data.sample_batch import is_numeric
+from kerasrl_cb.networks.freezing import Flags, Trainability
+from kerasrl_cb.networks.inputs import InputEncoder, Inputs
+from kerasrl_cb.networks.memory import Memory
+from kerasrl_cb.networks.network import (
+    Network,
+    Torso,
+    clone_encoder,
+    dense,
+    picture_size,
+    refresh_normalization,
+)
+from kerasrl_cb.networks.normalizers import RunningMoments
+from kerasrl_cb.spaces.layout import MASK_KEY, Layout
+from kerasrl_cb.spaces.masks import flat_mask
+from kerasrl_cb.utils.config import Config
+from kerasrl_cb.utils.random import python_random_seeded
+from kerasrl_cb.utils.run_state import RunState
+from kerasrl_cb.utils.trees import Tree, tree_map
+
+Columns = dict[str, Tree]
+
+
+class NetworkBuilder:
+    """Knows the spaces, and every network that was made through it.
+
+    Attributes:
+        targets: networks that only follow others, and so are never trainable.
+        num_states: the arrays in the recurrent state.
+        noise_size: the uniform numbers that one sampled action takes.
+    """
+
+    observations: Layout
+    actions: Layout
+    input_encoder: InputEncoder
+
+    def __init__(
+        self,
+        config: Config,
+        run_state: RunState,
+        hidden_gain: float | None,
+        build: Callable[[Layout, Layout], None],
+    ) -> None:
+        self._config, self._run_state = config, run_state
+        self._hidden_gain, self._build = hidden_gain, build
+        self._torsos: list[Torso] = []
+        self._encoder_flags: Flags | None = None
+        self.is_built = False
+        self.reward_moments: RunningMoments | None = None
+        self.normalizers: list[keras.Layer] = []
+        self.targets: list[keras.Layer] = []
+        self.num_states = 0
+        self.noise_size = 0
+
+    @property
+    def spaces(self) -> tuple[gym.Space | None, gym.Space | None]:
+        """Of observations and of actions, as far as they are known."""
+        if hasattr(self, "actions"):
+            return self.observations.space, self.actions.space
+        return self._config["observation_space"], self._config["action_space"]
+
+    def require_built(self) -> None:
+        if not self.is_built:
+            raise ValueError(
+                "This policy is not built yet. Call `fit` first, or make it with "
+                "`observation_space=` and `action_space=`."
+            )
+
+    def adapt_to(self, observation_space: gym.Space, action_space: gym.Space, source: str) -> None:
+        """Builds the policy for these spaces, or checks that it fits them."""
+        theirs = Layout(observation_space, "observation"), Layout(action_space, "action")
+        layouts = [
+            other if space is None else Layout(space, other.role)
+            for space, other in zip(self.spaces, theirs, strict=True)
+        ]
+        for ours, other in zip(layouts, theirs, strict=True):
+            if not ours.fits(other, loosely=self._run_state.spaces_are_guessed):
+                raise ValueError(
+                    f"{source} has the {ours.role} space {other.space}, but the policy is built "
+                    f"for {ours.space}. Use an env with the policy's spaces, or a new policy."
+                )
+        if self.is_built:
+            return
+        if self._torsos:
+            raise RuntimeError("This policy failed while it was being built. Make a new one.")
+        observations, actions = layouts
+        if observations.has_mask:
+            flat_mask(observations.zeros(1)[MASK_KEY], actions)
+        self._build(observations, actions)
+        self.is_built = True
+
+    def make_normalizers(self) -> None:
+        config = self._config
+        self.input_encoder = InputEncoder(
+            self.observations,
+            self.actions,
+            config["view_requirements"],
+            config["normalize_observations"],
+        )
+        self.normalizers = [self.input_encoder]
+        if config["normalize_rewards"]:
+            self.reward_moments = RunningMoments(name="reward_moments")
+            self.normalizers.append(self.reward_moments)
+
+    @contextlib.contextmanager
+    def making_layers(self, precision: keras.DTypePolicy) -> Iterator[None]:
+        """Layers made now follow the policy's seed, and the precision that it was made with."""
+        with python_random_seeded(self._run_state.streams.draw_seed("weights")):
+            before = keras.config.dtype_policy()
+            keras.config.set_dtype_policy(precision)
+            try:
+                yield
+            finally:
+                keras.config.set_dtype_policy(before)
+
+    @property
+    def sees_pictures(self) -> bool:
+        return any(map(picture_size, self.input_encoder.image_leaves()))
+
+    @property
+    def action_size(self) -> int:
+        leaves = self.actions.leaves
+        return sum(sum(leaf.choices) if leaf.is_categorical else leaf.size for leaf in leaves)
+
+    def initial_memory(self) -> list[np.ndarray]:
+        """The LSTMs' state at an episode's start."""
+        return [
+            np.zeros(self._config["lstm_cell_size"], np.float32) for _ in range(self.num_states)
+        ]
+
+    def example_columns(self) -> Columns:
+        """One row of zeros of everything that the networks read."""
+        sources = {
+            "obs": self.observations.zeros(1),
+            "actions": self.actions.sample_zeros(1),
+            "rewards": np.zeros(1, np.float32),
+        }
+        columns = {"obs": sources["obs"]}
+        for name, view in self.input_encoder.views.items():
+            rows = np.zeros((1, *np.shape(view.shift)), int)
+            columns[name] = tree_map(lambda leaf, rows=rows: leaf[rows], sources[view.data_col])
+        return columns | {
+            f"state_in_{i}": state[None] for i, state in enumerate(self.initial_memory())
+        }
+
+    def as_inputs(self, columns: Mapping[str, Tree], training: bool = False) -> Inputs:
+        if isinstance(columns, Inputs):
+            return columns
+
+        def convert(leaf: np.ndarray | tf.Tensor) -> tf.Tensor:
+            tensor = tf.convert_to_tensor(leaf)
+            return tf.cast(tensor, tf.float32) if tensor.dtype.is_floating else tensor
+
+        numeric = {
+            n: c for n, c in columns.items() if not isinstance(c, np.ndarray) or is_numeric(c)
+        }
+        return Inputs(tree_map(convert, numeric), self.input_encoder, training)
+
+    def in_model_dtypes(self, columns: Mapping[str, Tree]) -> Columns:
+        views = self._config["view_requirements"]
+
+        def convert(name: str, column: Tree) -> Tree:
+            if name == "obs" or (name in views and views[name].data_col == "obs"):
+                return tree_map(
+                    lambda f, x: x.astype(f.model_dtype), self.observations.tree, column
+                )
+            return tree_map(lambda x: x if x.dtype == bool else x.astype(np.float32), column)
+
+        return {name: convert(name, column) for name, column in columns.items()}
+
+    def make_network(
+        self,
+        outputs: int,
+        gain: float | None,
+        torso: Torso | None,
+        takes_actions: bool,
+        name: str | None,
+    ) -> Network:
+        torso = torso or self._make_torso(takes_actions)
+        head = dense(outputs, None, gain)
+        head.build(self._features_of(torso, takes_actions).shape)
+        return Network(torso, head, name=name)
+
+    def _make_torso(self, takes_actions: bool) -> Torso:
+        config, encoder = self._config, self._config["encoder"]
+        is_clone = encoder is not None and bool(self._torsos)
+        image_leaves = self.input_encoder.image_leaves()
+        is_complete = encoder is not None or all(map(picture_size, image_leaves))
+        widths = () if is_complete and not takes_actions else config["hidden_units"]
+        hidden = [dense(width, config["activation"], self._hidden_gain) for width in widths]
+        torso = Torso(clone_encoder(encoder) if is_clone else encoder, image_leaves, hidden)
+        self._torsos.append(torso)
+        features = self._features_of(torso, takes_actions)
+        if is_clone and torso.encoder is not None:
+            # A pre-trained encoder should start each network that uses it.
+            torso.encoder.set_weights(encoder.get_weights())
+            refresh_normalization(torso.encoder)
+        if config.get("use_lstm"):
+            sizes = features.shape[1], config["lstm_cell_size"]
+            torso.memory = Memory(*sizes, lambda: config["max_seq_len"], self.num_states)
+            self.num_states += 2
+        return torso
+
+    def _features_of(self, torso: Torso, takes_actions: bool) -> tf.Tensor:
+        inputs = self.as_inputs(self.example_columns())
+        actions = tf.zeros((1, self.action_size)) if takes_actions else None
+        try:
+            return torso.run(inputs, actions)
+        except Exception as error:
+            shapes = tree_map(lambda tensor: (None, *tensor.shape[1:]), inputs.encoded)
+            error.add_note(f"The `encoder` must take float32 inputs of these shapes: {shapes}")
+            raise
+
+    @property
+    def encoders(self) -> list[keras.Layer]:
+        """The user's encoder, then its clones."""
+        return [torso.encoder for torso in self._torsos if torso.encoder is not None]
+
+    def spread_freezing(self) -> None:
+        """Clones follow what was frozen or thawed in the encoder, and targets stay frozen."""
+        for target in self.targets:
+            target.trainable = False
+        if not self.encoders:
+            return
+        source, *clones = self._torsos
+        flags = Trainability(source.encoder).read()
+        # Freezing the whole actor also freezes its encoder, but says nothing of the critic's.
+        if flags != self._encoder_flags and source.trainable:
+            for clone in clones:
+                if clone.trainable:
+                    Trainability(clone.encoder).write(flags)
+        self._encoder_flags = flags
+
+    def keep_freezing(self) -> None:
+        """Takes the flags as they are, such as a file has set them."""
+        if self.encoders:
+            self._encoder_flags = Trainability(self.encoders[0]).read()

@@ -1,0 +1,79 @@
+"""What a checkpoint says of a policy's settings, and whether a script's policy is that one."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from kerasrl_cb.compute.private_keras import all_layers
+from kerasrl_cb.learning.slots import with_inner
+from kerasrl_cb.policy.construction import recipe_of
+from kerasrl_cb.policy.settings import checked_settings, settings_from_json, settings_to_json
+from kerasrl_cb.utils.archive import is_saveable
+
+if TYPE_CHECKING:
+    from kerasrl_cb.policy.policy import Policy
+
+# By name, values as a checkpoint can hold them. Anything else is text that starts with this mark.
+Description = Mapping[str, Any]
+_OPAQUE = "<"
+_VIEWS = "view_requirements"
+_OPTIMIZER_OPTIONS = ("weight_decay", "momentum", "beta_1", "beta_2", "use_ema", "global_clipnorm")
+
+
+def _outline(model: keras.Layer) -> str:
+    """The shapes of the weights are checked apart, so this says what they cannot."""
+    kinds = (
+        type(layer).__name__ + f" {getattr(vars(layer).get('activation'), '__name__', '')}".rstrip()
+        for layer in all_layers(model)
+        if not isinstance(layer, keras.layers.InputLayer | keras.Function | keras.Sequential)
+    )
+    return ", ".join(kinds)
+
+
+def _described(value: object) -> object:
+    if isinstance(value, keras.Layer):
+        return f"{_OPAQUE}{_outline(value)}>"
+    if is_saveable(value):
+        return value
+    return f"{_OPAQUE}{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def describe(policy: "Policy") -> dict[str, object]:
+    """The spaces are left out, since the policy checks those itself."""
+    recipe = recipe_of(policy)
+    values = {**recipe.own_arguments, **recipe.settings}
+    del values["observation_space"], values["action_space"]
+    values |= settings_to_json({_VIEWS: values[_VIEWS]})
+    values["optimizer"] = [
+        (
+            type(part).__name__,
+            {k: _described(v) for k in _OPTIMIZER_OPTIONS if (v := vars(part).get(k))},
+        )
+        for part in with_inner(policy.optimizer)
+    ]
+    return {name: _described(value) for name, value in values.items()}
+
+
+def settings_to_resume_with(
+    policy: "Policy", latest: Description, first: Description
+) -> dict[str, object]:
+    """The checkpoint's settings that differ from the policy's, if the script allows them.
+
+    A script may give what its run began with, or what `configure` has made of that since.
+    """
+    config, taken, differences = policy.config, {}, []
+    for name, own in describe(policy).items():
+        if name not in latest or repr(own) == repr(saved := latest[name]):
+            continue
+        can_be_set = name in config and not (isinstance(saved, str) and saved.startswith(_OPAQUE))
+        if can_be_set and (name not in config.given or repr(own) == repr(first.get(name))):
+            taken[name] = settings_from_json({name: saved})[name] if name == _VIEWS else saved
+        else:
+            differences.append(f"`{name}` is {own!r:.200} here, and {saved!r:.200} there")
+    if differences:
+        raise ValueError(
+            f"The checkpoint is of a run with other settings: {'; '.join(differences)}. Give a new "
+            "run a folder of its own. To change this one, resume it and then call `configure`."
+        )
+    return checked_settings(type(policy), taken)

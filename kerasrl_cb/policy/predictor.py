@@ -1,0 +1,261 @@
+"""`Predictor`: acting on what a user hands in, with all memory in an explicit state."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from kerasrl_cb.callbacks.binding import flatten_callbacks
+from kerasrl_cb.callbacks.keras_bridge import KerasHooks
+from kerasrl_cb.envs.base import reward_array
+from kerasrl_cb.policy.serving import Serving
+from kerasrl_cb.sampling.protocols import ActingModel, Actions
+from kerasrl_cb.spaces.masks import flat_mask, stack_masks
+from kerasrl_cb.utils import arguments
+from kerasrl_cb.utils.derived import Derived
+from kerasrl_cb.utils.trees import Tree, tree_length, tree_map, tree_rows
+
+Columns = dict[str, Tree]
+State = Sequence[ArrayLike]
+_PREDICT_BYTES = 16_000_000
+_PREDICT_ROWS = 8192
+
+
+class Predictor:
+    def __init__(self, policy: ActingModel, derived: Derived) -> None:
+        self._policy, self._builder, self._actor = policy, policy.builder, policy.action_runner
+        self._servings: dict[bool, Serving] = derived.new_table()
+
+    def serving(self, with_critic: bool) -> Serving:
+        if (known := self._servings.get(with_critic)) is None:
+            self._builder.require_built()
+            known = self._servings[with_critic] = Serving(self._policy, with_critic)
+        return known
+
+    @property
+    def generator(self) -> np.random.Generator:
+        return self._actor.sampler_generator or self._policy.run_state.streams["compute_actions"]
+
+    def checked_inputs(self, observations: Tree, action_mask: Tree = None) -> Columns:
+        self._builder.require_built()
+        try:
+            columns = {"obs": self._builder.observations.batch(observations)}
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. A batch of observations is expected; "
+                "for one, use `compute_single_action`."
+            ) from None
+        if action_mask is not None:
+            flatten = stack_masks if isinstance(action_mask, list) else flat_mask
+            columns["action_mask"] = flatten(action_mask, self._builder.actions)
+            _check_rows("action_mask", columns["action_mask"], columns)
+        return columns
+
+    def _require_mask(self, action_mask: Tree) -> None:
+        is_sampling = self._actor.sampler_generator is not None
+        if action_mask is None and self._actor.needs_info_mask and not is_sampling:
+            raise ValueError(
+                "This policy was trained with `info['action_mask']`, and could choose forbidden "
+                "actions without it. Pass `action_mask=`."
+            )
+
+    def _acting_inputs(self, observations: Tree, action_mask: Tree) -> Columns:
+        columns = self.checked_inputs(observations, action_mask)
+        self._require_mask(action_mask)
+        if (row := self._actor.first_blocked_row(columns)) is not None:
+            raise ValueError(f"The `action_mask` of row {row} allows no action.")
+        return columns
+
+    def _state_inputs(
+        self,
+        serving: Serving,
+        columns: Columns,
+        state: State | None,
+        action: Tree,
+        reward: ArrayLike | None,
+    ) -> Columns:
+        count, initial = tree_length(columns["obs"]), serving.initial_state
+        if is_first := state is None or not len(state):
+            state = [np.zeros((count, *part.shape), np.float32) for part in initial]
+        parts = [np.asarray(part, np.float32) for part in (() if state is None else state)]
+        if (shapes := [part.shape for part in parts]) != (
+            wanted := [(count, *p.shape) for p in initial]
+        ):
+            raise ValueError(f"The state has shapes {shapes}, but this batch needs {wanted}.")
+        if action is not None and initial:
+            layout = self._builder.actions
+            parts = serving.with_prev_action(parts, layout.to_sample(layout.batch(action)))
+        inputs: Columns = {"state": tuple(parts)} if parts else {}
+        if serving.needs_prev_reward:
+            if reward is None and not is_first and any(part.any() for part in parts):
+                raise ValueError("This policy sees the last reward. Pass `prev_reward`.")
+            inputs["prev_reward"] = np.zeros(count) if reward is None else reward_array(reward)
+            _check_rows("prev_reward", inputs["prev_reward"], columns)
+        return inputs
+
+    def compute_actions(
+        self,
+        observations: Tree,
+        state: State | None,
+        explore: bool,
+        action_mask: Tree,
+        prev_actions: Tree,
+        prev_rewards: ArrayLike | None,
+        views: Columns,
+    ) -> Actions:
+        columns, actor = self._acting_inputs(observations, action_mask), self._actor
+        generator = self.generator if explore or explore is None else None
+        if views:
+            for name in views.keys() - self._policy.config["view_requirements"].keys():
+                raise TypeError(f"`compute_actions` has no argument or view `{name}`.")
+            memory = {f"state_in_{i}": np.asarray(part) for i, part in enumerate(state or ())}
+            outputs = actor.act_now(columns | views | memory, generator)
+            state_out = [outputs.pop(f"state_out_{i}") for i in range(self._builder.num_states)]
+        else:
+            serving = self.serving(True)
+            columns |= self._state_inputs(serving, columns, state, prev_actions, prev_rewards)
+            if generator is not None:
+                columns["noise"] = actor.noise(generator, tree_length(columns["obs"]))
+            outputs = actor.compiled("serve", serving.step, columns).run_live(columns)
+            state_out = list(outputs.pop("state"))
+        outputs["sampled_actions"] = outputs.pop("actions")
+        return self._builder.actions.cast(outputs.pop("env_actions")), state_out, outputs
+
+    def _ask_policy(self, observations: Tree, **offered: object) -> Actions:
+        """A scripted policy's `compute_actions` need name only the arguments that it uses."""
+        compute_actions = self._policy.compute_actions
+        if self._actor.is_scripted:
+            wanted = arguments.accepted_keywords(compute_actions, offered)
+            offered = {name: offered[name] for name in wanted if offered[name] is not None}
+        return compute_actions(observations, **offered)
+
+    def from_input_dict(self, input_dict: Mapping[str, Tree], explore: bool) -> Actions:
+        memory = [input_dict[f"state_in_{i}"] for i in range(len(self._actor.initial_memory()))]
+        names = ["action_mask", *self._policy.config["view_requirements"]]
+        given = {name: input_dict[name] for name in names if name in input_dict}
+        return self._ask_policy(
+            input_dict["obs"], state_batches=memory or None, explore=explore, **given
+        )
+
+    def single_action(
+        self,
+        observation: Tree,
+        state: State | None,
+        explore: bool,
+        action_mask: Tree,
+        prev_action: Tree,
+        prev_reward: float | None,
+    ) -> Actions:
+        self._builder.require_built()
+        layout = self._builder.actions
+        actions, state_out, extra = self._ask_policy(
+            self._builder.observations.stack([observation]),
+            state_batches=None if state is None else [np.asarray(part)[None] for part in state],
+            explore=explore,
+            action_mask=None if action_mask is None else stack_masks([action_mask], layout),
+            prev_action_batch=None if prev_action is None else layout.stack([prev_action]),
+            prev_reward_batch=None if prev_reward is None else [prev_reward],
+        )
+        if self._actor.is_scripted:
+            actions, extra = layout.batch(actions), tree_map(np.asarray, dict(extra or {}))
+        return layout.unstack(actions)[0], [x[0] for x in state_out or ()], tree_rows(extra, 0)
+
+    def _require_no_memory(self) -> None:
+        if hasattr(self._builder, "input_encoder"):
+            serving = self.serving(False)
+            has_memory = bool(serving.initial_state) or serving.needs_prev_reward
+        else:
+            has_memory = bool(self._actor.initial_memory())
+        if has_memory:
+            raise ValueError(
+                "This policy has memory, and needs its state from the previous step. Call "
+                "`actions, state = policy.predict(observations, state=state)`, with "
+                'state="initial" at the first step of an episode.'
+            )
+
+    def predict(
+        self,
+        observations: Tree,
+        action_mask: Tree,
+        state: State | str | None,
+        prev_reward: ArrayLike | None,
+        batch_size: int | None,
+        callbacks: object,
+        verbose: object,
+    ) -> Tree:
+        columns = self._acting_inputs(observations, action_mask)
+        count = tree_length(columns["obs"])
+        if state is None:
+            self._require_no_memory()
+        else:
+            columns |= self._given_state(columns, state, prev_reward)
+        size = max(1, min(_PREDICT_ROWS, _PREDICT_BYTES // self._builder.observations.row_bytes))
+        size = size if batch_size is None else arguments.positive_count("batch_size", batch_size)
+        if callbacks is None and 0 < count <= size:
+            actions, state_out = self._greedy(columns)
+        else:
+            params = {"verbose": verbose, "epochs": 1, "steps": -(-count // size)}
+            hooks = KerasHooks(flatten_callbacks(callbacks), self._policy, params)
+            actions, state_out = self._in_parts(columns, size, hooks)
+        return actions if state is None else (actions, list(state_out))
+
+    def _given_state(
+        self, columns: Columns, state: State | str, prev_reward: ArrayLike | None
+    ) -> Columns:
+        if isinstance(state, str):
+            arguments.one_of("initial")("state", state)
+            rows = np.zeros(tree_length(columns["obs"]), int)
+            state = [np.asarray(part)[None][rows] for part in self._policy.get_initial_state()]
+        if not self._actor.is_scripted:
+            return self._state_inputs(self.serving(True), columns, state, None, prev_reward)
+        rewards = {} if prev_reward is None else {"prev_reward": reward_array(prev_reward)}
+        return {"state": tuple(map(np.asarray, state)), **rewards}
+
+    def _in_parts(self, columns: Columns, size: int, hooks: KerasHooks) -> Tree:
+        hooks.fire("on_predict_begin", {})
+        parts = [(self._builder.actions.zeros(0), tree_rows(columns.get("state", ()), slice(0)))]
+        for number, start in enumerate(range(0, tree_length(columns["obs"]), size)):
+            hooks.fire("on_predict_batch_begin", number, {})
+            parts.append(self._greedy(tree_rows(columns, slice(start, start + size))))
+            hooks.fire("on_predict_batch_end", number, {"outputs": parts[-1][0]})
+        hooks.fire("on_predict_end", {})
+        return tree_map(lambda *leaves: np.concatenate(leaves), *parts)
+
+    def _greedy(self, columns: Columns) -> tuple[Tree, tuple[np.ndarray, ...]]:
+        layout = self._builder.actions
+        if self._actor.is_scripted:
+            actions, state, _ = self._ask_policy(
+                columns["obs"],
+                state_batches=list(columns.get("state", ())) or None,
+                explore=False,
+                action_mask=columns.get("action_mask"),
+                prev_reward_batch=columns.get("prev_reward"),
+            )
+            kept = tuple(map(np.asarray, state or ()))[: len(columns.get("state", ()))]
+            return layout.batch(actions), kept
+        # The state is that of `compute_actions`, which includes a critic's own memory.
+        serving = self.serving(with_critic="state" in columns)
+
+        def step(given: Columns) -> Tree:
+            outputs = serving.step(given)
+            return outputs["env_actions"], outputs["state"]
+
+        actions, kept = self._actor.compiled("predict", step, columns).run_live(columns)
+        return layout.cast(actions), kept
+
+    def greedy_tensors(self, observations: Tree, action_mask: tf.Tensor | None) -> Tree:
+        self._builder.require_built()
+        self._require_mask(action_mask)
+        self._require_no_memory()
+        columns = {"obs": observations} | (
+            {} if action_mask is None else {"action_mask": action_mask}
+        )
+        return self._actor.outputs(columns, "greedy", with_extras=False)["env_actions"]
+
+
+def _check_rows(name: str, values: np.ndarray, columns: Columns) -> None:
+    if len(values) != tree_length(columns["obs"]):
+        raise ValueError(
+            f"`{name}` has {len(values)} rows for {tree_length(columns['obs'])} observations."
+        )

@@ -1,0 +1,157 @@
+"""Copies of a model on remote workers: what the driver sends them, and what they report."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+import keras
+import numpy as np
+
+from kerasrl_cb.compute.private_tensorflow import VariableReader, write_variable
+from kerasrl_cb.sampling.protocols import ActingModel, PolicyHolder, Roster
+from kerasrl_cb.utils.archive import Json
+from kerasrl_cb.utils.run_state import Clocks
+
+
+class Blueprinted(Protocol):
+    def blueprint(self) -> Callable[[], object]: ...
+
+
+class ReplicaPersistence(Blueprinted, Protocol):
+    def get_spaces(self) -> Json | None: ...
+    def set_spaces(self, saved: Json | None) -> None: ...
+    def take_settings(self, settings: Json) -> None: ...
+    def refresh_constants(self) -> None: ...
+
+
+class ReplicatedPolicy(ActingModel, Protocol):
+    @property
+    def persistence(self) -> ReplicaPersistence: ...
+    @property
+    def weights(self) -> list[keras.Variable]: ...
+
+
+class ReplicatedRoster(Roster, Protocol):
+    @property
+    def policies(self) -> Mapping[str, ReplicatedPolicy]: ...
+    def choices(self) -> tuple[object, object] | None: ...
+    def enrol(self, policy_id: str, policy: Any) -> None: ...
+
+
+class ReplicatedModel(PolicyHolder, Protocol):
+    @property
+    def roster(self) -> ReplicatedRoster: ...
+    @property
+    def persistence(self) -> Blueprinted: ...
+
+
+def packed(value: object, what: str) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise TypeError(
+            f"{what} cannot be sent to the workers: {error}. Make open files, locks and the like "
+            "where they are used, on the worker."
+        ) from error
+
+
+class Findings(NamedTuple):
+    """What a policy finds out from an env, on either side."""
+
+    spaces: Json | None
+    has_seen_info_mask: bool
+    spaces_are_guessed: bool
+
+
+class PolicyUpdate(NamedTuple):
+    blueprint: bytes
+    changed_settings: Json
+    findings: Findings
+    clocks: Clocks
+    weights: list[np.ndarray]
+
+
+class Update(NamedTuple):
+    """Everything that acting depends on, and that may have changed."""
+
+    timestep: int
+    policies: dict[str, PolicyUpdate]
+    choices: bytes | None
+
+
+class Mirror:
+    """One side of the exchange between the driver's model and a worker's copy."""
+
+    def __init__(self, model: ReplicatedModel) -> None:
+        self._model = model
+        self._blueprints: dict[str, bytes] = {}
+        self._spaces: dict[str, Json | None] = {}
+        self._followed: dict[str, Json] = {}
+        self._followed_choices: bytes | None = None
+
+    def findings(self) -> dict[str, Findings]:
+        found = {}
+        for key, policy in self._model.roster.policies.items():
+            self._spaces[key] = self._spaces.get(key) or policy.persistence.get_spaces()
+            state = policy.run_state
+            found[key] = Findings(
+                self._spaces[key], state.has_seen_info_mask, state.spaces_are_guessed
+            )
+        return found
+
+    def take_findings(self, findings: Mapping[str, Findings]) -> None:
+        for key, found in findings.items():
+            policy = self._model.roster.policies[key]
+            policy.run_state.has_seen_info_mask |= found.has_seen_info_mask
+            policy.run_state.spaces_are_guessed |= found.spaces_are_guessed
+            if not policy.built:
+                policy.persistence.set_spaces(found.spaces)
+
+    def update(self) -> Update:
+        """On the driver. Ray copies the weights as it stores them."""
+        roster, findings, policies = self._model.roster, self.findings(), {}
+        for key, policy in roster.policies.items():
+            if key not in self._blueprints:
+                self._blueprints[key] = packed(
+                    policy.persistence.blueprint(), f"The policy {key!r}"
+                )
+            weights = VariableReader([w.value for w in policy.weights])() if policy.built else []
+            policies[key] = PolicyUpdate(
+                self._blueprints[key],
+                policy.config.changes,
+                findings[key],
+                policy.run_state.clocks,
+                weights,
+            )
+        choices = roster.choices()
+        sent = None if choices is None else packed(choices, "`policy_mapping_fn`")
+        return Update(self._model.run_state.clocks.timestep, policies, sent)
+
+    def follow(self, update: Update) -> None:
+        """On a worker."""
+        roster = self._model.roster
+        for key, own in update.policies.items():
+            if key not in roster.policies:
+                roster.enrol(key, pickle.loads(own.blueprint)())
+            policy = roster.policies[key]
+            is_new = repr(own.changed_settings) != repr(self._followed.get(key))
+            if is_new:
+                policy.run_state.is_replica = True
+                policy.persistence.take_settings(own.changed_settings)
+            self.take_findings({key: own.findings})
+            policy.run_state.clocks = own.clocks
+            for variable, value in (
+                zip(policy.weights, own.weights, strict=True) if own.weights else ()
+            ):
+                write_variable(variable, value)
+            if is_new and own.weights:
+                self._followed[key] = own.changed_settings
+                policy.persistence.refresh_constants()
+        self._model.run_state.clocks.timestep = update.timestep
+        # A mapping that a hook has set on this worker stands until the driver's changes.
+        if update.choices is not None and update.choices != self._followed_choices:
+            self._followed_choices = update.choices
+            mapping, trained = pickle.loads(update.choices)
+            roster.set_mapping(mapping)
+            roster.set_trained(trained)

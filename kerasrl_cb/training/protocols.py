@@ -1,0 +1,70 @@
+"""What a run needs from its model, and from whatever gives it rows."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import keras
+
+from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
+from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.learning.experience import Commit, Experience
+from kerasrl_cb.learning.learner import Learner
+from kerasrl_cb.learning.protocols import Objective, Stats
+from kerasrl_cb.remote.replicas import (
+    Blueprinted,
+    ReplicatedModel,
+    ReplicatedPolicy,
+    ReplicatedRoster,
+)
+from kerasrl_cb.sampling.protocols import Actions
+from kerasrl_cb.utils.archive import Json
+from kerasrl_cb.utils.config import Config
+from kerasrl_cb.utils.trees import Tree
+
+
+class SampleSource(Protocol):
+    """Where an env's rows come from, such as this process or Ray."""
+
+    @property
+    def num_envs(self) -> int: ...
+    def round_shape(self) -> tuple[int, bool]:
+        """A round's steps per env, and whether it runs on to the ends of episodes."""
+
+    def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch: ...
+
+
+class TrainedPolicy(ReplicatedPolicy, Objective, Protocol):
+    learner: Learner
+
+    @property
+    def experience(self) -> Experience: ...
+    @property
+    def default_num_envs(self) -> int: ...
+    def learn_on_batch(self, batch: SampleBatch) -> Stats: ...
+    def on_global_var_update(self, global_vars: Json) -> None: ...
+    def compute_single_action(self, obs: Tree, state: Tree = None) -> Actions: ...
+
+
+class TrainedRoster(ReplicatedRoster, Protocol):
+    @property
+    def policies(self) -> Mapping[str, TrainedPolicy]: ...
+    def trained(self) -> Mapping[str, TrainedPolicy]: ...
+    def check_complete(self) -> None: ...
+
+
+class RunPersistence(Blueprinted, Protocol):
+    def outline(self) -> Json:
+        """What a script decides about the model. A checkpoint keeps it from when the run began."""
+
+    def get_run_state(self) -> Json: ...
+    def stage_run_state(self, state: Json, first: Json, rate_has_adapted: bool) -> Commit: ...
+
+
+class TrainedModel(ReplicatedModel, Protocol):
+    config: Config
+    history: keras.callbacks.History
+
+    @property
+    def roster(self) -> TrainedRoster: ...
+    @property
+    def persistence(self) -> RunPersistence: ...

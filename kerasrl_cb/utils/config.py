@@ -1,0 +1,88 @@
+"""How a setting is declared, and the settings that a policy has."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from kerasrl_cb.utils.arguments import Check
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A setting's default, its meaning, and a `check(name, value)` that returns the clean value.
+
+    In a class's `settings` dict, a plain value changes an inherited default. `configure` refuses
+    to change a `fixed` setting of a built policy, and any that `build_networks` has read.
+    """
+
+    default: object
+    meaning: str = ""
+    check: Check = lambda name, value: value
+    fixed: bool = False
+
+    def with_default(self, default: object) -> "Setting":
+        return dataclasses.replace(self, default=default)
+
+
+class Config(Mapping[str, Any]):
+    """The settings in use. It notes who reads them, which tells what a change would outdate.
+
+    Attributes:
+        given: the names that the user gave a value.
+        changes: the values that were changed after construction.
+        built_in: the names that were read while the policy or its networks were made.
+        traced: the names that compiled code has read.
+    """
+
+    def __init__(self, values: Mapping[str, object], given: Iterable[str] = ()) -> None:
+        self._values = dict(values)
+        self.given = set(given)
+        self.changes: dict[str, object] = {}
+        self.built_in: set[str] = set()
+        self.traced: set[str] = set()
+        self.is_being_built_in = False
+
+    def __getitem__(self, name: str) -> Any:
+        if self.is_being_built_in:
+            self.built_in.add(name)
+        elif not tf.executing_eagerly():
+            self.traced.add(name)
+        return self._values[name]
+
+    def get(self, name: str, default: object = None) -> Any:
+        return self[name] if name in self._values else default
+
+    def __setitem__(self, name: str, value: object) -> NoReturn:
+        raise TypeError(f"`config` is read-only. Call `policy.configure({name}={value!r:.40})`.")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+    def snapshot(self) -> dict[str, Any]:
+        """The values now. This does not count as reading them."""
+        return dict(self._values)
+
+    def change(self, values: Mapping[str, object]) -> None:
+        """For `Policy.configure`, which also updates all that depends on them."""
+        self._values.update(values)
+        self.changes.update(values)
+
+    @contextlib.contextmanager
+    def building_in(self, is_built_in: bool = True) -> Iterator[None]:
+        before, self.is_being_built_in = self.is_being_built_in, is_built_in
+        try:
+            yield
+        finally:
+            self.is_being_built_in = before
