@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils import EzPickle
 
 SCALAR = spaces.Box(-1e4, 1e4, (1,), np.float32)
 TWO = spaces.Discrete(2)
@@ -185,3 +186,16 @@ class Lifetimes:
         dones["__all__"] = self.t >= max(last for _, last, _ in self.lives.values())
         rest = ({},) if self.four_values else ({"__all__": False}, {})
         return self.observe(), rewards, dones, *rest
+
+
+class Weighing(Counter, EzPickle):
+    """Pays its gravity at each step. Like MuJoCo's envs, it is pickled as its arguments alone."""
+
+    def __init__(self):
+        Counter.__init__(self)
+        EzPickle.__init__(self)
+        self.gravity = -9.81
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.gravity, *rest

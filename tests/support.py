@@ -7,17 +7,45 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import onnxruntime
+import tensorflow as tf
 
 import kerasrl_cb as rl
+from kerasrl_cb.compute.converters import litert_interpreter
 from tests.envs_with_known_answers import SCALAR, TWO
 
 ROOT = Path(__file__).parents[1]
+FORMATS = ["tf_saved_model", "litert", "onnx"]
 SPACES = {"observation_space": SCALAR, "action_space": TWO}
 
 
 def small_ppo(cls=rl.PPO, **settings):
     defaults = {"hidden_units": [8], "rollout_fragment_length": 10, "num_sgd_iter": 1, "seed": 0}
     return without_xla(cls(**defaults | settings))
+
+
+def small_dqn(cls=rl.DQN, **settings):
+    defaults = {"hidden_units": [8], "learning_starts": 0, "train_batch_size": 8, "seed": 0}
+    return without_xla(cls(**defaults | {"replay_capacity": 500} | settings))
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    return keras.models.load_model(folder / "model.keras")
+
+
+def exported(policy, folder, format):
+    """The export's `serve` signature, as a function of named arrays."""
+    path = folder / f"exported-{format}"
+    policy.export(path, format)
+    if format == "litert":
+        return litert_interpreter(path.read_bytes()).get_signature_runner()
+    if format == "onnx":
+        session = onnxruntime.InferenceSession(path)
+        names = [output.name for output in session.get_outputs()]
+        return lambda **inputs: dict(zip(names, session.run(names, inputs), strict=True))
+    model = tf.saved_model.load(str(path))
+    return lambda **inputs: {k: v.numpy() for k, v in model.signatures["serve"](**inputs).items()}
 
 
 def without_xla(policy):

@@ -1,15 +1,13 @@
 """`RandomPolicy`: a baseline, an opponent, and the smallest scripted policy."""
 
-from collections.abc import Iterator
-
 import keras
 import numpy as np
 
 from kerasrl_cb.policy.policy import Policy
 from kerasrl_cb.sampling.protocols import Actions
 from kerasrl_cb.spaces.layout import MASK_KEY, Leaf
-from kerasrl_cb.spaces.masks import flat_mask
-from kerasrl_cb.utils.trees import Tree, tree_length, tree_like
+from kerasrl_cb.spaces.masks import flat_mask, mask_format
+from kerasrl_cb.utils.trees import Path, Tree, tree_length, tree_like
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -27,10 +25,10 @@ class RandomPolicy(Policy):
     ) -> Actions:
         inputs, layout = self._predictor.checked_inputs(obs_batch, action_mask), self.action_layout
         count = tree_length(inputs["obs"])
-        allowed = inputs.get(MASK_KEY, np.ones((count, sum(layout.choices)), bool))
+        allowed = inputs.get(MASK_KEY, np.ones((count, mask_format(layout).width), bool))
         if self.observation_layout.has_mask:
             allowed = allowed & flat_mask(inputs["obs"][MASK_KEY], layout)
-        masks = iter(np.split(allowed, np.cumsum(layout.choices), axis=1))
+        masks = {path: allowed[:, place] for path, place in mask_format(layout).places.items()}
         actions, log_probs = zip(
             *(self._draw(leaf, count, masks) for leaf in layout.leaves), strict=True
         )
@@ -38,19 +36,22 @@ class RandomPolicy(Policy):
         return layout.clip(tree_like(layout.tree, actions)), [], extra
 
     def _draw(
-        self, leaf: Leaf, count: int, masks: Iterator[np.ndarray]
+        self, leaf: Leaf, count: int, masks: dict[Path, np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Actions, and their log-probability in the terms that a learning policy would use."""
         shape, generator = (count, *leaf.shape), self.generator
         if leaf.is_categorical:
-            own = [next(masks) for _ in leaf.choices]
+            own = np.split(masks[leaf.path], np.cumsum(leaf.choices)[:-1], axis=1)
             picks = [
                 np.where(mask, generator.random(mask.shape), -1).argmax(axis=1) for mask in own
             ]
             options = np.maximum([mask.sum(axis=1) for mask in own], 1)
             return np.stack(picks, axis=1).reshape(shape) + leaf.low, -np.log(options).sum(axis=0)
         if not leaf.is_box:
-            return generator.integers(2, size=shape), np.full(count, -leaf.size * np.log(2.0))
+            may_be_off, may_be_on = (masks[leaf.path][:, i::2].reshape(shape) for i in (0, 1))
+            is_free = may_be_off & may_be_on
+            bits = np.where(is_free, generator.integers(2, size=shape), may_be_on)
+            return bits, -np.log(2.0) * is_free.reshape(count, leaf.size).sum(axis=1)
         center, radius = leaf.center_and_radius
         unit = np.where(
             leaf.bounded, generator.uniform(-1, 1, shape), generator.standard_normal(shape)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from kerasrl_cb.learning.protocols import Columns, Stats
-from kerasrl_cb.networks.distributions import Categorical, Distribution, masked
+from kerasrl_cb.networks.distributions import Categorical, Distribution
 from kerasrl_cb.networks.exploration import SquashedGaussian
 from kerasrl_cb.networks.inputs import Inputs, one_hot
 from kerasrl_cb.policy.twin_critics import (
@@ -100,7 +100,7 @@ class SAC(TwinCriticPolicy):
         """Expectations over few actions are exact, and need no sample."""
 
         def expected(inputs: Inputs, q_values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            choice = Categorical(masked(self.policy_network(inputs), inputs.usable_action_mask))
+            choice = Categorical(self.policy_network(inputs), inputs.usable_action_mask)
             return tf.reduce_sum(
                 choice.probs * tf.stop_gradient(q_values), axis=1
             ), choice.entropy()

@@ -54,15 +54,50 @@ class EpisodeSummary(NamedTuple):
     media: Mapping[str, Any] = {}
 
 
+class _Options(NamedTuple):
+    """As `log_value` was given them; None is "not given"."""
+
+    reduce: str | None = None
+    window: int | None = None
+    ema_coeff: float | None = None
+    clear_on_reduce: bool | None = None
+
+
 class _Series:
-    def __init__(self, reduce: str | None, window: int | None, ema_coeff: float | None) -> None:
+    def __init__(self, options: _Options) -> None:
+        reduce, window, ema_coeff, clears = self.options = options
+        # RLlib's older spellings.
+        if reduce == "mean" and ema_coeff is not None and not window:
+            reduce = "ema"
+        if reduce == "sum" and clears is False and not window:
+            reduce = "lifetime_sum"
         self.kind = arguments.one_of(*_KINDS)("reduce", reduce or ("mean" if window else "ema"))
         self.window = arguments.optional(arguments.positive_count)("window", window)
         self.ema_coeff = arguments.fraction("ema_coeff", 0.01 if ema_coeff is None else ema_coeff)
-        if window and self.kind in ("ema", "lifetime_sum", "item"):
-            raise ValueError(f'reduce="{self.kind}" takes no `window`.')
         self.is_running = self.kind in ("ema", "lifetime_sum", "item")
+        if window and self.is_running:
+            raise ValueError(f'reduce="{self.kind}" takes no `window`.')
+        if ema_coeff is not None and self.kind != "ema":
+            raise ValueError('`ema_coeff` goes with reduce="ema" or "mean", and no `window`.')
+        self.clears = not (self.is_running or window) if clears is None else bool(clears)
         self.values: deque[Any] = deque(maxlen=1 if self.is_running else self.window)
+
+    def check_agrees(self, key: Key, options: _Options) -> None:
+        in_force = self.kind, self.window, self.ema_coeff, self.clears
+        for name, given, first, own in zip(
+            options._fields, options, self.options, in_force, strict=True
+        ):
+            if given not in (None, first, own):
+                raise ValueError(
+                    f"The metric {key} was first logged with {name}={own!r}, and now with "
+                    f"{given!r}. Use one, or another key."
+                )
+
+    def end_epoch(self) -> None:
+        if self.clears:
+            self.values.clear()
+        elif self.values and self.kind in ("min", "max") and not self.window:
+            self.values = deque([self.peek()])
 
     def push(self, value: Any) -> None:
         if self.kind in ("ema", "lifetime_sum", "sum") and value != value:
@@ -100,13 +135,15 @@ class MetricsStore:
         self._copy: dict[Any, Any] | None = None
         self._journal: list[tuple[Any, ...]] | None = [] if keeps_journal else None
 
-    def push(self, key: Key, value: Any, *options: Any) -> None:
+    def push(self, key: Key, value: object, options: _Options) -> None:
         if key not in self.series:
             if clash := [k for k in self.series if k[: len(key)] == key[: len(k)]]:
                 raise ValueError(f"The metric {key} cannot be logged beside {clash[0]}.")
-            series = _Series(*options)
+            series = _Series(options)
         else:
             series = self.series[key]
+            if options != series.options:
+                series.check_agrees(key, options)
         if not series.kind.startswith("item"):
             value = as_number(key[-1], value)
         self.series[key] = series
@@ -114,7 +151,7 @@ class MetricsStore:
         if self._copy is not None:
             _place(self._copy, key, series.peek())
         if self._journal is not None:
-            self._journal.append((key, value, *options))
+            self._journal.append((key, value, options))
 
     def episodes(self) -> list[EpisodeSummary]:
         """This epoch's episodes, topped up with earlier ones."""
@@ -153,8 +190,7 @@ class MetricsStore:
         self.new_episodes = []
         self.num_faulty_episodes = 0
         for series in self.series.values():
-            if not (series.is_running or series.window):
-                series.values.clear()
+            series.end_epoch()
 
     def drain(self) -> tuple[Any, ...]:
         """What has happened since the last call, for another store's `absorb`."""
@@ -172,7 +208,7 @@ class MetricsStore:
 
     def get_state(self) -> dict[str, Any]:
         series = [
-            [list(key), s.kind, s.window, s.ema_coeff, list(s.values)]
+            [list(key), *s.options[:3], list(s.values), s.options.clear_on_reduce]
             for key, s in self.series.items()
             if not s.kind.startswith("item")
         ]
@@ -180,8 +216,10 @@ class MetricsStore:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.series = {}
-        for key, kind, window, ema_coeff, values in state["series"]:
-            self.series[tuple(key)] = _Series(kind, window, ema_coeff)
+        for key, reduce, window, ema_coeff, values, *clears in state["series"]:
+            # Format 1 has no `clears`, and has an `ema_coeff` for every kind.
+            used = ema_coeff if clears or reduce == "ema" else None
+            self.series[tuple(key)] = _Series(_Options(reduce, window, used, *clears))
             self.series[tuple(key)].values.extend(values)
         self.new_episodes = []
         self.recent_episodes.clear()
@@ -221,18 +259,19 @@ class MetricsLogger:
         ema_coeff: float | None = None,
         clear_on_reduce: bool | None = None,
     ) -> None:
-        """The first call for a key fixes its options.
+        """The first call for a key fixes its options. A later one may leave them out.
 
         Args:
             reduce: "mean", "min", "max", "sum" or "item_series", over this epoch's values or the
                 last `window`; or "ema", "lifetime_sum" or "item", over the whole run. The default
                 is "mean" with a window, and "ema" without.
-            ema_coeff: the weight of a new value in "ema"; 0.01 by default.
-            clear_on_reduce: RLlib's older spelling; False turns "sum" into "lifetime_sum".
+            ema_coeff: the weight of a new value in "ema"; 0.01 by default. It turns "mean" into
+                "ema", as in RLlib.
+            clear_on_reduce: whether the values are dropped at an epoch's end. By default they are,
+                unless there is a window or `reduce` spans the whole run.
         """
-        if reduce == "sum" and clear_on_reduce is False:
-            reduce = "lifetime_sum"
-        self.store.push(self._prefix + _as_key(key), value, reduce, window, ema_coeff)
+        options = _Options(reduce, window, ema_coeff, clear_on_reduce)
+        self.store.push(self._prefix + _as_key(key), value, options)
 
     def log_dict(self, values: Mapping[Any, Any], *, key: Any = (), **options: Any) -> None:
         for name, value in values.items():

@@ -19,7 +19,9 @@ def _clock(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, verbose: int, epochs: int | None) -> None:
+    def __init__(self, verbose: int, epochs: int | None, any_ended: Callable[[], bool]) -> None:
+        """`any_ended` says whether an episode has ended in this epoch."""
+        self._any_ended = any_ended
         self._verbose, self._epochs = verbose, epochs
         self._redraws = verbose == 1 and sys.stdout.isatty()
         self._interval = _SECONDS_BETWEEN_REDRAWS if self._redraws else _SECONDS_BETWEEN_LOG_LINES
@@ -57,6 +59,9 @@ class Progress:
             for key, label in shown.items()
             if key in logs
         ]
+        if "episode_return_mean" in logs and not self._any_ended():
+            # The logs' return is that of earlier epochs.
+            parts[0] = "no episode ended"
         epochs_left = max((self._epochs or 0) - self._epoch - 1, 0) + 1 - share
         parts.append(f"{steps / elapsed:,.0f} steps/s")
         parts.append(f"{_clock(elapsed / share * epochs_left) if share else '?'} left")

@@ -11,7 +11,9 @@ from gymnasium import spaces
 
 from kerasrl_cb.data.recordings import Recording
 from kerasrl_cb.data.sample_batch import SampleBatch
-from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.spaces.layout import MASK_KEY, Layout
+from kerasrl_cb.spaces.masks import flat_mask
+from kerasrl_cb.spaces.scaled_box import ScaledBox
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
 
 Generator = np.random.Generator | None
@@ -43,13 +45,27 @@ def _as_columns(element: Any) -> Mapping[str, Tree]:
     return element
 
 
+def _minari_masks(infos: Tree, actions: Layout, count: int) -> dict[str, np.ndarray]:
+    """Minari keeps an info per observation: one more than there are steps."""
+    if not isinstance(infos, Mapping) or MASK_KEY not in infos:
+        return {}
+    masks = flat_mask(infos[MASK_KEY], actions)
+    if len(masks) != count + 1:
+        raise ValueError(
+            f"An episode of {count} steps has {len(masks)} masks in `infos`. It needs one for "
+            "each observation, the first and the last included."
+        )
+    return {MASK_KEY: masks[:-1], f"new_{MASK_KEY}": masks[1:]}
+
+
 def _minari_batches(dataset: Any, generator: Generator) -> Iterator[SampleBatch]:
-    order = dataset.episode_indices
+    order, actions = dataset.episode_indices, Layout(dataset.action_space, "action")
     for episode in dataset.iterate_episodes(
         order if generator is None else generator.permutation(order)
     ):
         steps = np.arange(len(episode.rewards))
         yield SampleBatch(
+            _minari_masks(episode.infos, actions, len(steps)),
             obs=tree_rows(episode.observations, slice(-1)),
             new_obs=tree_rows(episode.observations, slice(1, None)),
             actions=episode.actions,
@@ -80,7 +96,10 @@ def _is_batched(columns: Mapping[str, Any], known: tuple[Any, Any] | None) -> bo
 
 
 def _inferred_spaces(batches: Iterable[SampleBatch]) -> tuple[Any, Any]:
-    """Integers are choices among those seen, from 0 at the latest; floats are unbounded."""
+    """Integers are choices among those seen, from 0 at the latest; floats are unbounded.
+
+    Continuous actions are scaled by the range that was seen.
+    """
     extremes: list[Any] = []
     for batch in batches:
         pair = (batch["obs"], batch["actions"])
@@ -101,6 +120,10 @@ def _inferred_spaces(batches: Iterable[SampleBatch]) -> tuple[Any, Any]:
                 if shape
                 else spaces.Discrete(sizes, start=start)
             )
+        if is_action:
+            low, high = seen.min(axis=0).astype(float), seen.max(axis=0).astype(float)
+            radius = np.where(high > low, (high - low) / 2, np.maximum(np.abs(high), 1.0))
+            return ScaledBox((high + low) / 2, radius)
         if seen.dtype == np.uint8:
             return spaces.Box(0, 255, shape, np.uint8)
         return spaces.Box(-np.inf, np.inf, shape, np.float32)
@@ -109,9 +132,11 @@ def _inferred_spaces(batches: Iterable[SampleBatch]) -> tuple[Any, Any]:
 
 
 class RecordedData:
-    """Args:
-    data: arrays, a dataset, a recorder's folder or a Minari dataset.
-    known_spaces: the policy's spaces, if it has any yet.
+    """Rows to read any number of times.
+
+    Args:
+        data: arrays, a dataset, a recorder's folder or a Minari dataset.
+        known_spaces: the policy's spaces, if it has any yet.
     """
 
     def __init__(self, data: Any, known_spaces: tuple[Any, Any] | None) -> None:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from kerasrl_cb.data.sample_batch import SampleBatch, is_numeric
 from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.spaces.masks import from_sorted_order
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.archive import FORMAT_VERSION, check_format_version, reading_arrays
@@ -96,7 +97,12 @@ class Recording:
         """With the columns that all files have. A generator shuffles the order of the files."""
         count = len(self.paths)
         for index in range(count) if generator is None else generator.permutation(count):
-            columns = self._read(self.paths[index], with_rows=True)[1]
+            metadata, columns = self._read(self.paths[index], with_rows=True)
+            if metadata["format_version"] == 1:
+                for name in columns.keys() & {"action_mask", "new_action_mask"}:
+                    columns[name] = from_sorted_order(
+                        columns[name], Layout(self.spaces[1], "action")
+                    )
             yield SampleBatch.from_arrays({n: c for n, c in columns.items() if n in self._shared})
 
 

@@ -1,14 +1,32 @@
 """What all batches of environments share."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from kerasrl_cb.spaces.layout import FLOAT32_MAX
+from kerasrl_cb.spaces.layout import FLOAT32_MAX, MASK_KEY, Layout
 
 AGENT_ID = "agent0"
+# A user's env: Gymnasium's, PettingZoo's or RLlib's kind, which share no base or signatures.
+Env = Any
+
+
+def _with_own_containers(value: Any) -> Any:
+    """An env may change its config. Objects such as a simulator, or an array, stay shared."""
+    if isinstance(value, dict | list):
+        own = copy.copy(value)
+        for key in value if isinstance(value, dict) else range(len(value)):
+            own[key] = _with_own_containers(value[key])
+        return own
+    if type(value) is tuple:
+        return tuple(map(_with_own_containers, value))
+    return copy.copy(value) if isinstance(value, set | deque) else value
 
 
 class EnvContext(dict[str, Any]):
@@ -30,7 +48,11 @@ class EnvContext(dict[str, Any]):
 
     def for_copy(self, vector_index: int) -> "EnvContext":
         return EnvContext(
-            self, self.worker_index, vector_index, self.num_workers, self.recreated_worker
+            _with_own_containers(dict(self)),
+            self.worker_index,
+            vector_index,
+            self.num_workers,
+            self.recreated_worker,
         )
 
 
@@ -39,9 +61,11 @@ class BaseEnv:
 
     # Whether some copies can wait while others step.
     can_pause = True
+    # Whether opening these took playing a training env, to check its copy.
+    has_disturbed_training = False
 
     def __init__(
-        self, envs: list[Any], name: str, seed: int, make: Callable[[int], Any] | None
+        self, envs: list[Env], name: str, seed: int, make: Callable[[int], Env] | None
     ) -> None:
         """`make` makes copy i again. It is None for a user's instance, which we never close."""
         self.envs = envs
@@ -61,7 +85,12 @@ class BaseEnv:
 
     get_unwrapped = get_sub_environments
 
-    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+    @property
+    def outermost(self) -> list[Env]:
+        """The objects that the user's id or function gave."""
+        return self.envs
+
+    def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
         """The observation and action space of each agent that is known in advance."""
         raise NotImplementedError
 
@@ -105,7 +134,41 @@ class BaseEnv:
         )
 
 
-def close_envs(envs: list[Any]) -> None:
+class SeveralAgents(Exception):
+    """A `gymnasium.Env` has turned out to give observations by agent."""
+
+
+def check_is_one_agent(result: object, space: gym.Space) -> None:
+    """From what `reset` returned. RLlib's multi-agent envs are Gymnasium envs too."""
+    observation = result[0] if isinstance(result, tuple) and result else result
+    if isinstance(observation, Mapping) and observation:
+        keys = space.keys() if isinstance(space, gym.spaces.Dict) else ()
+        if observation.keys().isdisjoint(keys):
+            with contextlib.suppress(ValueError):
+                Layout(space, "observation").stack(list(observation.values()))
+                raise SeveralAgents
+
+
+def mask_method(env: Env) -> Callable[[], object] | None:
+    """sb3-contrib's `action_masks()`, from the outermost wrapper that has it."""
+    find = getattr(env, "get_wrapper_attr", None) or functools.partial(getattr, env)
+    try:
+        method = find("action_masks")
+    except AttributeError:
+        return None
+    return method if callable(method) else None
+
+
+def with_mask(result: Any, method: Callable[[], object]) -> Any:
+    """What `reset` or `step` returned, with the method's mask in its `info`."""
+    *values, info = result
+    has_terminated = len(values) > 2 and values[2]
+    if has_terminated or not isinstance(info, dict) or MASK_KEY in info:
+        return result
+    return *values, {**info, MASK_KEY: method()}
+
+
+def close_envs(envs: list[Env]) -> None:
     """Closes all, even if one fails."""
     with contextlib.ExitStack() as stack:
         for env in envs:

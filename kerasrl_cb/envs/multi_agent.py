@@ -1,15 +1,25 @@
 """PettingZoo and RLlib-style environments behind one way of stepping."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from kerasrl_cb.envs.base import AGENT_ID, BaseEnv
+from kerasrl_cb.envs.base import (
+    AGENT_ID,
+    BaseEnv,
+    Env,
+    check_is_one_agent,
+    mask_method,
+    snapshot,
+    with_mask,
+)
 from kerasrl_cb.utils.arguments import accepted_keywords
 
 ALL = "__all__"
 ANY_AGENT = None
+_AGENT_LISTS = ("possible_agents", "observation_spaces", "_agent_ids")
 ByAgent = Mapping[Any, Any]
 
 
@@ -23,6 +33,8 @@ class AgentSteps(NamedTuple):
     truncated: ByAgent = {}
     all_terminated: bool = False
     all_truncated: bool = False
+    # What it said next, in the same step. An agent that has just ended may begin again there.
+    then: "AgentSteps | None" = None
 
 
 class MalformedOutput(ValueError):
@@ -32,7 +44,7 @@ class MalformedOutput(ValueError):
 class DictEnvs(BaseEnv):
     """RLlib-style envs: dicts by agent, with `"__all__"` for the episode's end."""
 
-    def spaces_of(self, agent_id: Any) -> tuple[Any, Any] | None:
+    def spaces_of(self, agent_id: Hashable) -> tuple[Any, Any] | None:
         env = self.envs[0]
         pair = []
         for name in ("observation_space", "action_space"):
@@ -47,7 +59,7 @@ class DictEnvs(BaseEnv):
 
     def _known_agents(self) -> list[Any]:
         env = self.envs[0]
-        for name in ("possible_agents", "observation_spaces", "_agent_ids", "agents"):
+        for name in (*_AGENT_LISTS, "agents"):
             if agents := getattr(env, name, None):
                 return sorted(agents, key=str) if isinstance(agents, set) else list(agents)
         both = [getattr(env, name, None) for name in ("observation_space", "action_space")]
@@ -55,7 +67,7 @@ class DictEnvs(BaseEnv):
             return list(both[0])  # type: ignore[arg-type]
         return [ANY_AGENT]
 
-    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+    def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
         spaces = {agent_id: self.spaces_of(agent_id) for agent_id in self._known_agents()}
         return {agent_id: pair for agent_id, pair in spaces.items() if pair is not None}
 
@@ -89,44 +101,84 @@ class DictEnvs(BaseEnv):
         return bool(terminated.get(ALL)), bool(truncated.get(ALL))
 
 
-class ParallelEnvs(DictEnvs):
+class _PettingZooEnvs(DictEnvs):
+    def _known_agents(self) -> list[Any]:
+        known = super()._known_agents()
+        if known == [ANY_AGENT]:
+            # Without `possible_agents`, only a reset names any.
+            self.envs[0].reset(seed=self._seed)
+            known = super()._known_agents()
+        return known
+
+
+class ParallelEnvs(_PettingZooEnvs):
     """PettingZoo's parallel envs: the episode is over when no agent is left."""
+
+    def step(self, index: int, actions: dict[Any, Any]) -> AgentSteps:
+        steps = super().step(index, actions)
+        live = set(self.envs[index].agents)
+        # `agents` has the last word: a wrapper may clear the flags of one that has left.
+        if gone := [a for a in actions if a not in live and not steps.truncated.get(a)]:
+            return steps._replace(terminated={**steps.terminated, **dict.fromkeys(gone, True)})
+        return steps
 
     def _episode_ends(self, index: int, terminated: Any, truncated: Any) -> tuple[bool, bool]:
         over = all(terminated.get(a) or truncated.get(a) for a in self.envs[index].agents)
         return _by_truncation(over, truncated)
 
 
-class TurnBasedEnvs(DictEnvs):
-    """PettingZoo's agent-by-agent envs. A step is one agent's move."""
+class TurnBasedEnvs(_PettingZooEnvs):
+    """PettingZoo's agent-by-agent envs, played as its `agent_iter` and `last()` loop plays them.
+
+    A step is one agent's move, and the turns of any dead agents that follow it.
+    """
+
+    def __init__(
+        self, envs: list[Env], name: str, seed: int, make: Callable[[int], Env] | None
+    ) -> None:
+        super().__init__(envs, name, seed, make)
+        self._last_pays = False
 
     def reset(self, index: int) -> AgentSteps:
         self.envs[index].reset(seed=self.next_seed(index))
-        return self._until_next_move(self.envs[index], {})
+        return self._until_next_move(self.envs[index], [], {})
 
     def step(self, index: int, actions: dict[Any, Any]) -> AgentSteps:
         env = self.envs[index]
-        env.step(actions[env.agent_selection])
-        return self._until_next_move(env, dict(env.rewards))
+        agents, (action,) = list(env.agents), actions.values()
+        env.step(action)
+        return self._until_next_move(env, agents, {} if self._last_pays else _unaccumulated(env))
 
-    @staticmethod
-    def _until_next_move(env: Any, rewards: dict[Any, Any]) -> AgentSteps:
+    def _until_next_move(self, env: Env, agents: list[Any], rewards: dict[Any, Any]) -> AgentSteps:
         observations, infos, terminated, truncated = {}, {}, {}, {}
-        while True:
-            # Each access passes through all of the env's wrappers.
-            agents, terminations, truncations = env.agents, env.terminations, env.truncations
-            for agent in agents:
-                if (terminations[agent] or truncations[agent]) and agent not in terminated:
-                    terminated[agent], truncated[agent] = terminations[agent], truncations[agent]
-                    observations[agent], infos[agent] = env.observe(agent), env.infos[agent]
-            over = all(agent in terminated for agent in agents)
-            if over or (mover := env.agent_selection) not in terminated:
+        move = None
+        while remaining := env.agents:
+            agent = env.agent_selection
+            observation, reward, *ends, info = env.last()
+            self._last_pays = self._last_pays or bool(reward)
+            if not any(ends):
+                move = AgentSteps({agent: observation}, {agent: info}, {agent: reward})
                 break
+            if agent in terminated:
+                # This env never removes its dead agents.
+                break
+            observations[agent], infos[agent] = snapshot(observation), snapshot(info)
+            terminated[agent], truncated[agent] = ends
+            rewards[agent] = rewards.get(agent, 0) + reward
             env.step(None)
-        if not over:
-            observations[mover], infos[mover] = env.observe(mover), env.infos[mover]
-        ends = _by_truncation(over, truncated)
-        return AgentSteps(observations, infos, rewards, terminated, truncated, *ends)
+        staying = remaining if move else ()
+        terminated |= {a: True for a in agents if a not in staying and a not in terminated}
+        if move and not (terminated or rewards):
+            return move
+        ends = _by_truncation(move is None, truncated)
+        return AgentSteps(observations, infos, rewards, terminated, truncated, *ends, then=move)
+
+
+def _unaccumulated(env: Env) -> dict[Any, Any]:
+    """The rewards of an env that never adds them up for `last()`, which would always give 0."""
+    rewards = env.rewards
+    is_lost = any(rewards.values()) and not any(env._cumulative_rewards.values())
+    return dict(rewards) if is_lost else {}
 
 
 class OneAgentEnvs(DictEnvs):
@@ -136,13 +188,19 @@ class OneAgentEnvs(DictEnvs):
         return [AGENT_ID]
 
     def reset(self, index: int) -> AgentSteps:
-        observation, info = self.envs[index].reset(seed=self.next_seed(index))
+        env = self.envs[index]
+        result = env.reset(seed=self.next_seed(index))
+        if not self.steps_taken:
+            check_is_one_agent(result, env.observation_space)
+        observation, info = with_mask(result, method) if (method := mask_method(env)) else result
         return AgentSteps({AGENT_ID: observation}, {AGENT_ID: info})
 
     def step(self, index: int, actions: dict[Any, Any]) -> AgentSteps:
         result = self.envs[index].step(actions[AGENT_ID])
         if len(result) != 5:
             raise MalformedOutput("`step` must return five values, as in Gymnasium")
+        if method := mask_method(self.envs[index]):
+            result = with_mask(result, method)
         observations, rewards, terminated, truncated, infos = ({AGENT_ID: x} for x in result)
         return AgentSteps(observations, infos, rewards, terminated, truncated, *result[2:4])
 
@@ -152,18 +210,29 @@ def _by_truncation(over: bool, truncated: ByAgent) -> tuple[bool, bool]:
     return over and not cut_short, cut_short
 
 
-def multi_agent_kind(env: Any) -> Callable[..., DictEnvs] | None:
-    """Tells the kinds apart without a trial reset, which the env's owner would notice."""
+def multi_agent_kind(env: Env) -> Callable[..., DictEnvs] | None:
+    """A `gymnasium.Env` that shows no sign of agents may still raise `SeveralAgents` later."""
     if hasattr(env, "observe") and hasattr(env, "agent_iter"):
         return TurnBasedEnvs
     if callable(getattr(env, "observation_space", None)):
         return ParallelEnvs
     if not isinstance(env, gym.Env):
         return DictEnvs
-    # RLlib's multi-agent envs are Gymnasium envs too.
     inner = env.unwrapped
-    code = getattr(inner.step, "__code__", None)
-    declared = any(
-        hasattr(inner, n) for n in ("possible_agents", "observation_spaces", "_agent_ids")
-    )
-    return DictEnvs if declared or (code and repr(ALL) in repr(code.co_consts)) else None
+    spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    if any(space is None for space in spaces) or any(hasattr(inner, name) for name in _AGENT_LISTS):
+        return DictEnvs
+    return DictEnvs if _spaces_are_by_agent(env) else None
+
+
+def _spaces_are_by_agent(env: gym.Env) -> bool:
+    """Two Dicts with the same keys may be one agent's or several agents'. Only a step tells."""
+    observed, acted = env.observation_space, env.action_space
+    if not (isinstance(observed, gym.spaces.Dict) and isinstance(acted, gym.spaces.Dict)):
+        return False
+    if observed.keys() != acted.keys():
+        return False
+    first = env.reset()
+    present = first[0] if isinstance(first, tuple) else first
+    actions = copy.deepcopy(acted).sample()
+    return isinstance(env.step({key: actions[key] for key in present})[1], Mapping)

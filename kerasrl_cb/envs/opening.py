@@ -1,22 +1,27 @@
 """From whatever a user passes as `env` to a batch of environments."""
 
 import contextlib
-import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
-from kerasrl_cb.envs.base import BaseEnv, EnvContext, close_envs
+from kerasrl_cb.envs.base import (
+    BaseEnv,
+    Env,
+    EnvContext,
+    close_envs,
+)
+from kerasrl_cb.envs.copying import cores_of, independent_copy, share_a_core
 from kerasrl_cb.envs.multi_agent import OneAgentEnvs, multi_agent_kind
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs
 from kerasrl_cb.envs.vector import VectorEnvs
 from kerasrl_cb.utils.arguments import required_parameters
 
 
-def is_instance(env: Any) -> bool:
+def is_instance(env: Env) -> bool:
     return not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
 
 
@@ -45,12 +50,12 @@ def _call_factory(factory: Callable[..., Any], context: EnvContext) -> Any:
     return env
 
 
-def _name_of(env: Any) -> str:
+def _name_of(env: Env) -> str:
     spec_id = getattr(getattr(env, "spec", None), "id", None)
     return spec_id or type(getattr(env, "unwrapped", env)).__name__
 
 
-def _maker(env: Any, context: EnvContext) -> Callable[[int], Any] | None:
+def _maker(env: Env, context: EnvContext) -> Callable[[int], Env] | None:
     if isinstance(env, str):
         return lambda index: _make_from_id(env, context.for_copy(index))
     if is_instance(env):
@@ -68,18 +73,43 @@ def _maker(env: Any, context: EnvContext) -> Callable[[int], Any] | None:
     )
 
 
+def _apart_from(in_use: Sequence[Env], env: Env) -> tuple[Env, bool]:
+    """`env`, or a copy if stepping it would step one in use; and whether that was disturbed."""
+    taken = {id(core) for other in in_use for core in cores_of(other)}
+    if taken.isdisjoint(map(id, cores_of(env))):
+        return env, False
+    try:
+        return independent_copy(env)
+    except Exception as error:
+        raise ValueError(
+            f"Validation needs an env of its own, and {_name_of(env)} cannot be copied ({error}). "
+            "Pass `validation_env=`, or as `env` an id or a function that makes a new one."
+        ) from error
+
+
 def open_envs(
-    env: Any,
+    env: Env,
     num_envs: int | None,
     default_num_envs: int,
     context: EnvContext,
     seed: int,
     *,
     maps_agents: bool,
+    in_use: Sequence[Env] = (),
 ) -> BaseEnv:
-    """`maps_agents` says that even a lone agent must be mapped to one of several policies."""
+    """Opens the copies of a user's `env`.
+
+    Args:
+        maps_agents: whether even a lone agent must be mapped to one of several policies.
+        in_use: the training envs, which these must not step.
+    """
     make = _maker(env, context)
-    envs = [make(0) if make else env]
+    given = make(0) if make else env
+    first, has_disturbed = _apart_from(in_use, given)
+    envs = [first]
+    if first is not given:
+        # The copy is ours to close, and there is only the one.
+        make, default_num_envs = (lambda index: first), 1
     with contextlib.ExitStack() as on_error:
         if make:
             on_error.callback(close_envs, envs)
@@ -90,6 +120,11 @@ def open_envs(
                 make = None
             else:
                 envs.append(another)
+        if share_a_core(envs):
+            raise ValueError(
+                f"The copies of {_name_of(first)} all wrap one env, so each would step the others' "
+                "episodes. Make the env inside the function, or pass the env itself."
+            )
         available = envs[0].num_envs if is_vector else len(envs)
         if num_envs not in (None, available):
             raise ValueError(
@@ -106,22 +141,6 @@ def open_envs(
         else:
             kind = multi_agent_kind(envs[0]) or (OneAgentEnvs if maps_agents else SingleAgentEnvs)
             opened = kind(envs, _name_of(envs[0]), seed, make)
+        opened.has_disturbed_training = has_disturbed
         on_error.pop_all()
     return opened
-
-
-def independent_copy(env: Any) -> Any:
-    """Something to validate on that leaves the training episodes alone."""
-    if not is_instance(env):
-        return env
-    try:
-        # A copy would share the original's pipes, and close them.
-        if isinstance(getattr(env, "unwrapped", env), AsyncVectorEnv):
-            raise TypeError("it runs in other processes")
-        duplicate = copy.deepcopy(env)
-    except Exception as error:
-        raise ValueError(
-            f"Validation needs an env of its own, and {_name_of(env)} cannot be copied ({error}). "
-            "Pass `validation_env=`, or pass an id or a function as `env`."
-        ) from error
-    return lambda: duplicate

@@ -1,12 +1,21 @@
 """Single-agent environments, stepped together."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
-from kerasrl_cb.envs.base import AGENT_ID, BaseEnv, reward_array
+from kerasrl_cb.envs.base import (
+    AGENT_ID,
+    BaseEnv,
+    Env,
+    check_is_one_agent,
+    mask_method,
+    reward_array,
+    with_mask,
+)
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.spaces.masks import stack_masks
 from kerasrl_cb.utils.trees import Tree
@@ -41,7 +50,7 @@ class SingleAgentEnvs(BaseEnv):
     """
 
     def __init__(
-        self, envs: list[Any], name: str, seed: int, make: Callable[[int], Any] | None
+        self, envs: list[Env], name: str, seed: int, make: Callable[[int], Env] | None
     ) -> None:
         super().__init__(envs, name, seed, make)
         observation_space, action_space = self.agent_spaces()[AGENT_ID]
@@ -49,10 +58,11 @@ class SingleAgentEnvs(BaseEnv):
         self.actions = Layout(action_space, "action")
         self.faults: dict[int, Exception] = {}
         self._has_masks = False
+        self._asks_for_masks = bool(envs) and mask_method(envs[0]) is not None
 
-    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+    def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
         names = ("observation_space", "action_space")
-        observation_space, action_space = (getattr(self.envs[0], name, None) for name in names)
+        observation_space, action_space = (getattr(self.envs[0], name) for name in names)
         return {AGENT_ID: (observation_space, action_space)}
 
     def start(self, indices: list[int]) -> Starts | None:
@@ -64,10 +74,12 @@ class SingleAgentEnvs(BaseEnv):
             except Exception as error:
                 self.faults[index] = error
                 continue
+            if not self.steps_taken:
+                check_is_one_agent(result, self.observations.space)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise self.bad_output("`reset` must return (observation, info), as in Gymnasium")
             started.append(index)
-            results.append(result)
+            results.append(self._with_mask(result, index) if self._asks_for_masks else result)
         if not started:
             return None
         observations, infos = zip(*results, strict=True)
@@ -90,6 +102,8 @@ class SingleAgentEnvs(BaseEnv):
             running = np.array(indices)
         if not results:
             return None
+        if self._asks_for_masks:
+            results = list(map(self._with_mask, results, indices))
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         except (TypeError, ValueError):
@@ -108,6 +122,10 @@ class SingleAgentEnvs(BaseEnv):
             _flags(truncated) if any_ended else _none_of(len(results)),
             any_ended,
         )
+
+    def _with_mask(self, result: Any, index: int) -> Any:
+        method = mask_method(self.envs[index])
+        return with_mask(result, method) if method else result
 
     def _masks(self, infos: Sequence[dict[str, Any]], indices: Sequence[int]) -> np.ndarray | None:
         if not self._has_masks:

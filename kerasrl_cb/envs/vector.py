@@ -1,43 +1,39 @@
 """A Gymnasium `VectorEnv`, in any autoreset mode, as a source of real steps only."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from kerasrl_cb.envs.base import AGENT_ID, reward_array, snapshot
+from kerasrl_cb.data.sample_batch import object_column
+from kerasrl_cb.envs.base import (
+    AGENT_ID,
+    Env,
+    reward_array,
+    snapshot,
+)
+from kerasrl_cb.envs.copying import layers_of
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs, Starts, Steps
+from kerasrl_cb.envs.vector_infos import EndingInfos, Infos, SplitInfos, StartInfos, as_columns
 from kerasrl_cb.spaces.layout import MASK_KEY
 from kerasrl_cb.spaces.masks import flat_mask, stack_masks
-from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_length, tree_map, tree_rows
 
 
-def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
-    return {
-        key: _info_of(values, index) if isinstance(values, dict) else values[index]
-        for key, values in infos.items()
-        if not (str(key).startswith("_") and key[1:] in infos)
-        and key not in ("final_obs", "final_info")
-        and (f"_{key}" not in infos or infos[f"_{key}"][index])
-    }
-
-
-class _SplitInfos(Sequence[dict[str, Any]]):
-    """A vector env's dict of arrays as one dict per copy, made only when looked at."""
-
-    def __init__(self, infos: dict[str, Any], indices: Any, ended: np.ndarray | None = None):
-        self._infos, self._indices, self._ended = infos, indices, ended
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, position: Any) -> Any:
-        index = self._indices[position]
-        if self._ended is not None and self._ended[index]:
-            return _info_of(self._infos.get("final_info", self._infos), index)
-        return _info_of(self._infos, index)
+def _masks_method(env: VectorEnv) -> Callable[[], Iterable[object]] | None:
+    """Gives each copy's `action_masks()`, if the vector or its copies have that method."""
+    for layer in layers_of(env):
+        if callable(method := getattr(layer, "action_masks", None)):
+            return method
+    vector = env.unwrapped
+    if not isinstance(vector, SyncVectorEnv | AsyncVectorEnv):
+        return None
+    has_method = all(vector.call("has_wrapper_attr", "action_masks"))
+    return (lambda: vector.call("action_masks")) if has_method else None
 
 
 class VectorEnvs(SingleAgentEnvs):
@@ -46,7 +42,7 @@ class VectorEnvs(SingleAgentEnvs):
     can_pause = False
 
     def __init__(
-        self, env: VectorEnv, name: str, seed: int, make: Callable[[int], Any] | None
+        self, env: VectorEnv, name: str, seed: int, make: Callable[[int], Env] | None
     ) -> None:
         self._attach(env)
         super().__init__(self._sub_environments(), name, seed, make)
@@ -57,18 +53,28 @@ class VectorEnvs(SingleAgentEnvs):
         # Vector envs of one env class can share a `metadata` dict, so the attribute goes first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-        self._latest: tuple[Tree, dict[str, Any]] | None = None
+        self._latest: tuple[Tree, Infos] | None = None
         self._fresh = np.zeros(env.num_envs, bool)
+        self._reset_keys: set[str] = set()
+        recorders = (
+            layer for layer in layers_of(env) if isinstance(layer, RecordEpisodeStatistics)
+        )
+        self._statistics_keys = [vars(own).get("_stats_key", "episode") for own in recorders]
+        self._ask_for_masks = _masks_method(env)
         self._resetting = np.zeros(env.num_envs, bool)
 
     def reseed(self, seed: int) -> None:
         super().reseed(seed)
         self._attach(self.vector_env)
 
+    @property
+    def outermost(self) -> list[Env]:
+        return [self.vector_env]
+
     def _sub_environments(self) -> list[Any]:
         return list(getattr(self.vector_env.unwrapped, "envs", []))
 
-    def agent_spaces(self) -> dict[Any, tuple[Any, Any]]:
+    def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
         env = self.vector_env
         return {AGENT_ID: (env.single_observation_space, env.single_action_space)}
 
@@ -88,7 +94,7 @@ class VectorEnvs(SingleAgentEnvs):
             ready,
             tree_rows(observations, ready),
             None if masks is None else masks[ready],
-            _SplitInfos(infos, ready),
+            StartInfos(infos, ready, self._statistics_keys),
         )
 
     def _reset(self, which: np.ndarray, **options: Any) -> None:
@@ -98,7 +104,14 @@ class VectorEnvs(SingleAgentEnvs):
             self.faults = dict.fromkeys(range(self.num_envs), error)
             return
         with self._naming_the_env():
-            self._latest = self.observations.batch(observations), infos
+            observations, infos = self.observations.batch(observations), self._completed(infos)
+            if (count := tree_length(observations)) != self.num_envs:
+                raise ValueError(
+                    f"it has {self.num_envs} copies, but answered for {count}. All must step "
+                    "together, so give ALE no `batch_size` below `num_envs`"
+                )
+        self._latest = observations, infos
+        self._reset_keys |= infos.keys()
         self._fresh = which
         self._resetting = np.zeros(self.num_envs, bool)
 
@@ -112,9 +125,10 @@ class VectorEnvs(SingleAgentEnvs):
         with self._naming_the_env():
             observations, rewards = self.observations.batch(result[0]), reward_array(result[1])
         terminated, truncated = np.array(result[2], bool), np.array(result[3], bool)
-        infos, ended = result[4], terminated | truncated
+        infos, ended = self._completed(result[4]), terminated | truncated
         masks = self._vector_masks(infos)
-        self._latest = observations, infos
+        assert self._latest is not None
+        previous, self._latest = self._latest[1], (observations, infos)
         same_step = self._mode is AutoresetMode.SAME_STEP
         if same_step:
             self._fresh = ended.copy()
@@ -129,12 +143,20 @@ class VectorEnvs(SingleAgentEnvs):
             observations, columns = tree_rows((observations, columns), running)
             masks = None if masks is None else masks[running]
         indices = range(self.num_envs) if running is None else running
-        split = _SplitInfos(infos, indices, ended if same_step else None)
+        split = SplitInfos(infos, indices)
+        if same_step:
+            split = EndingInfos(infos, indices, ended, previous, self._reset_keys)
         any_ended = bool(np.count_nonzero(columns[1] | columns[2]))
         return Steps(running, observations, masks, split, *columns, any_ended)
 
+    def _completed(self, infos: Infos | list[Infos]) -> Infos:
+        columns = as_columns(infos)
+        if self._ask_for_masks is None or MASK_KEY in columns:
+            return columns
+        return {**columns, MASK_KEY: object_column(list(self._ask_for_masks()))}
+
     def _with_final(
-        self, observations: Tree, masks: np.ndarray | None, infos: dict[str, Any], ended: np.ndarray
+        self, observations: Tree, masks: np.ndarray | None, infos: Infos, ended: np.ndarray
     ) -> tuple[Tree, np.ndarray | None]:
         """Puts the true last observations in place of those that the reset gave."""
         indices = np.flatnonzero(ended)
@@ -146,11 +168,13 @@ class VectorEnvs(SingleAgentEnvs):
             for target, source in zip(tree_leaves(observations), tree_leaves(final), strict=True):
                 target[indices] = source
             if masks is not None:
-                last = [info.get(MASK_KEY) for info in _SplitInfos(infos, indices, ended)]
+                last = [
+                    info.get(MASK_KEY) for info in SplitInfos(infos.get("final_info", {}), indices)
+                ]
                 masks[indices] = stack_masks(last, self.actions)
         return observations, masks
 
-    def _vector_masks(self, infos: dict[str, Any]) -> np.ndarray | None:
+    def _vector_masks(self, infos: Infos) -> np.ndarray | None:
         self._has_masks = self._has_masks or MASK_KEY in infos
         if not self._has_masks:
             return None
@@ -159,7 +183,7 @@ class VectorEnvs(SingleAgentEnvs):
             if isinstance(masks, np.ndarray) and masks.dtype != object:
                 given = infos.get(f"_{MASK_KEY}", np.ones(self.num_envs, bool))
                 return flat_mask(masks, self.actions) | ~given[:, None]
-            split = _SplitInfos(infos, range(self.num_envs))
+            split = SplitInfos(infos, range(self.num_envs))
             return stack_masks([info.get(MASK_KEY) for info in split], self.actions)
 
     @contextlib.contextmanager

@@ -78,6 +78,11 @@ class Coefficients:
     def adapted(self) -> dict[str, keras.Variable]:
         return {c.state_key: c.variables()[0] for c in self._all.values() if c.state_key}
 
+    def restart_adapted(self, state_keys: Collection[str]) -> None:
+        for name, coefficient in self._all.items():
+            if coefficient.state_key in state_keys:
+                self.restart(name)
+
     def holds(self, value: object) -> bool:
         if not isinstance(value, keras.Variable):
             return False

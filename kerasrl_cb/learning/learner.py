@@ -167,8 +167,8 @@ class Learner:
         plan = self._experience.minibatching()._replace(size=size, passes=1)
         return self._run("clone", step, batch, plan)
 
-    def score(self, batch: SampleBatch) -> dict[str, np.ndarray]:
-        """On recorded rows: the `loss` that `fit` would see, and each action's `logp`."""
+    def score(self, batch: SampleBatch) -> Columns:
+        """On recorded rows: the `loss` that `fit` would see, each action's `logp`, a `sample`."""
         policy = self._policy
 
         def score(columns: Columns) -> Columns:
@@ -176,9 +176,14 @@ class Learner:
             clones = self.clones_recorded_data
             loss, _ = losses.cloning_loss(policy, inputs) if clones else policy.compute_loss(inputs)
             distribution = policy.action_distribution(inputs)
-            return {"loss": loss, "logp": distribution.log_prob(inputs["actions"])}
+            log_probs = distribution.log_prob(inputs.get("unclipped_actions", inputs["actions"]))
+            sample = distribution.sample(inputs["sampling_noise"])
+            return {"loss": loss, "logp": log_probs, "sample": sample}
 
-        noise = policy.loss_noise(batch.count, np.random.default_rng(0))
+        generator = np.random.default_rng(0)
+        noise = policy.loss_noise(batch.count, generator)
+        shape = batch.count, policy.builder.noise_size
+        noise = noise | {"sampling_noise": generator.random(shape, np.float32)}
         columns = self.numeric_columns(batch) | noise
         leaves = tree_leaves(columns)
         key = *sorted(columns), *(leaf.dtype for leaf in leaves)

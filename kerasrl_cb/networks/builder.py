@@ -22,7 +22,7 @@ from kerasrl_cb.networks.network import (
 )
 from kerasrl_cb.networks.normalizers import RunningMoments
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
-from kerasrl_cb.spaces.masks import flat_mask
+from kerasrl_cb.spaces.masks import flat_mask, mask_format
 from kerasrl_cb.utils.config import Config
 from kerasrl_cb.utils.random import python_random_seeded
 from kerasrl_cb.utils.run_state import RunState
@@ -55,6 +55,7 @@ class NetworkBuilder:
         self._hidden_gain, self._build = hidden_gain, build
         self._torsos: list[Torso] = []
         self._encoder_flags: Flags | None = None
+        self._mask_order_fault: str | None = None
         self.is_built = False
         self.reward_moments: RunningMoments | None = None
         self.normalizers: list[keras.Layer] = []
@@ -80,7 +81,9 @@ class NetworkBuilder:
         """Builds the policy for these spaces, or checks that it fits them."""
         theirs = Layout(observation_space, "observation"), Layout(action_space, "action")
         layouts = [
-            other if space is None else Layout(space, other.role)
+            Layout(
+                other.space if space is None else space, other.role, self._config["channels_first"]
+            )
             for space, other in zip(self.spaces, theirs, strict=True)
         ]
         for ours, other in zip(layouts, theirs, strict=True):
@@ -89,6 +92,9 @@ class NetworkBuilder:
                     f"{source} has the {ours.role} space {other.space}, but the policy is built "
                     f"for {ours.space}. Use an env with the policy's spaces, or a new policy."
                 )
+        self._check_mask_order(layouts[1], theirs[1], source)
+        if layouts[0].has_mask:
+            self.require_same_mask_order()
         if self.is_built:
             return
         if self._torsos:
@@ -98,6 +104,22 @@ class NetworkBuilder:
             flat_mask(observations.zeros(1)[MASK_KEY], actions)
         self._build(observations, actions)
         self.is_built = True
+
+    def _check_mask_order(self, ours: Layout, theirs: Layout, source: str) -> None:
+        is_same = list(mask_format(ours).places) == list(mask_format(theirs).places)
+        self._mask_order_fault = (
+            None
+            if is_same
+            else (
+                f"{source} has the action space {theirs.space}, whose keys are in another order "
+                f"than in the policy's {ours.space}. A flat `action_mask` follows that order, so "
+                "make them the same."
+            )
+        )
+
+    def require_same_mask_order(self) -> None:
+        if self._mask_order_fault:
+            raise ValueError(self._mask_order_fault)
 
     def make_normalizers(self) -> None:
         config = self._config

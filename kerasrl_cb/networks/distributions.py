@@ -7,7 +7,7 @@ Continuous actions live in [-1, 1], which `env_actions` stretches to the space's
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from kerasrl_cb.networks.inputs import flatten_rows, one_hot
 from kerasrl_cb.spaces.layout import FLOAT32_MAX, Layout, Leaf
+from kerasrl_cb.spaces.masks import mask_format
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 # Finite, so that a masked option's 0 × log 0 is 0 and not NaN.
@@ -56,18 +57,27 @@ def masked(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     return logits if mask is None else tf.where(mask, logits, MASKED_LOGIT)
 
 
+def best_allowed(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Each row's highest allowed score. Even among NaNs, the choice is an allowed one."""
+    if mask is not None:
+        floor = MASKED_LOGIT / 10
+        scores = masked(tf.where(scores > floor, scores, floor), mask)
+    return tf.argmax(scores, axis=1, output_type=tf.int32)
+
+
 class Categorical:
-    def __init__(self, logits: tf.Tensor) -> None:
-        self.parameters = logits
+    def __init__(self, logits: tf.Tensor, mask: tf.Tensor | None = None) -> None:
+        self.parameters = logits = masked(logits, mask)
+        self._mask = mask
         self.noise_size = int(logits.shape[1])
         self.log_probs = tf.nn.log_softmax(logits)
         self.probs = tf.exp(self.log_probs)
 
     def sample(self, noise: tf.Tensor) -> tf.Tensor:
-        return tf.argmax(self.parameters - _log(-_log(noise)), axis=1, output_type=tf.int32)
+        return best_allowed(self.parameters - _log(-_log(noise)), self._mask)
 
     def mode(self) -> tf.Tensor:
-        return tf.argmax(self.parameters, axis=1, output_type=tf.int32)
+        return best_allowed(self.parameters, self._mask)
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         chosen = one_hot(tf.reshape(tf.cast(actions, tf.int32), [-1]), self.noise_size)
@@ -83,10 +93,11 @@ class Categorical:
 class Categoricals:
     """Several choices of one size. Each becomes a row, so that more of them add no operations."""
 
-    def __init__(self, logits: tf.Tensor, count: int) -> None:
-        self.parameters, self._count = logits, count
+    def __init__(self, logits: tf.Tensor, mask: tf.Tensor | None, count: int) -> None:
+        self.parameters, self._count = masked(logits, mask), count
         self.noise_size = int(logits.shape[1])
-        self._choices = Categorical(self._by_choice(logits))
+        own_mask = None if mask is None else self._by_choice(mask)
+        self._choices = Categorical(self._by_choice(logits), own_mask)
 
     def _by_choice(self, matrix: tf.Tensor) -> tf.Tensor:
         return tf.reshape(matrix, [-1, self.noise_size // self._count])
@@ -111,7 +122,10 @@ class Categoricals:
 
 
 class Bernoulli:
-    def __init__(self, logits: tf.Tensor) -> None:
+    def __init__(self, logits: tf.Tensor, mask: tf.Tensor | None = None) -> None:
+        """`mask` has two flags per bit: whether it may be 0, and whether it may be 1."""
+        if mask is not None:
+            logits = tf.where(mask[:, ::2], masked(logits, mask[:, 1::2]), -MASKED_LOGIT)
         self.parameters = logits
         self.noise_size = int(logits.shape[1])
         self.log_on, self.log_off = -softplus(-logits), -softplus(logits)
@@ -167,26 +181,36 @@ class Gaussian:
 
 
 class _Part(NamedTuple):
-    """An independent part of an action, and how many parameters and action columns it has."""
+    """An independent part of an action, and its number of parameters, columns and mask flags."""
 
-    make: Callable[[tf.Tensor], Any]
+    make: Callable[[tf.Tensor, tf.Tensor | None], Any]
     width: int
     columns: int
-    is_categorical: bool = False
+    flags: int
 
 
 def _parts_of(leaf: Leaf) -> list[_Part]:
     if leaf.is_box:
-        return [_Part(Gaussian, 2 * leaf.size, leaf.size)]
+        return [_Part(lambda parameters, _: Gaussian(parameters), 2 * leaf.size, leaf.size, 0)]
     if not leaf.is_categorical:
-        return [_Part(Bernoulli, leaf.size, leaf.size)]
+        return [_Part(Bernoulli, leaf.size, leaf.size, 2 * leaf.size)]
     if not leaf.shape:
-        return [_Part(Categorical, leaf.choices[0], 1, True)]
+        return [_Part(Categorical, leaf.choices[0], 1, leaf.choices[0])]
     runs = ((size, len(list(run))) for size, run in itertools.groupby(leaf.choices))
     return [
-        _Part(functools.partial(Categoricals, count=count), size * count, count, True)
+        _Part(functools.partial(Categoricals, count=count), size * count, count, size * count)
         for size, count in runs
     ]
+
+
+def _masks_by_part(layout: Layout, mask: tf.Tensor) -> Iterator[tf.Tensor | None]:
+    """By slicing, since LiteRT cannot split booleans."""
+    for leaf in layout.leaves:
+        start = mask_format(layout).places.get(leaf.path, slice(0, 0)).start
+        for part in _parts_of(leaf):
+            is_whole = part.flags == mask.shape[1]
+            yield mask if is_whole else mask[:, start : start + part.flags] if part.flags else None
+            start += part.flags
 
 
 def actions_from_columns(layout: Layout, columns: list[tf.Tensor]) -> Tree:
@@ -201,12 +225,10 @@ class ActionDistribution:
     def __init__(self, layout: Layout, parameters: tf.Tensor, mask: tf.Tensor | None = None):
         self.layout = layout
         kinds = [part for leaf in layout.leaves for part in _parts_of(leaf)]
-        widths = [kind.width for kind in kinds if kind.is_categorical]
-        masks = iter(() if mask is None else _split(mask, widths))
+        masks = [None] * len(kinds) if mask is None else list(_masks_by_part(layout, mask))
         pieces = _split(parameters, [kind.width for kind in kinds])
         self.parts = [
-            kind.make(masked(piece, next(masks, None)) if kind.is_categorical else piece)
-            for kind, piece in zip(kinds, pieces, strict=True)
+            k.make(piece, own) for k, piece, own in zip(kinds, pieces, masks, strict=True)
         ]
         self.parameters = parameters if mask is None else _join([p.parameters for p in self.parts])
         self.noise_size = int(parameters.shape[1])

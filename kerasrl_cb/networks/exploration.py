@@ -5,8 +5,10 @@ import math
 import tensorflow as tf
 
 from kerasrl_cb.networks.distributions import (
+    MASKED_LOGIT,
     Gaussian,
     actions_from_columns,
+    best_allowed,
     masked,
     softplus,
     standard_normal,
@@ -25,12 +27,11 @@ class EpsilonGreedy:
         self._mask, self._epsilon = mask, epsilon
 
     def mode(self) -> tf.Tensor:
-        return tf.argmax(self.parameters, axis=1, output_type=tf.int32)
+        return best_allowed(self.parameters, self._mask)
 
     def sample(self, noise: tf.Tensor) -> tf.Tensor:
         coin, scores = tf.split(noise, [1, self.noise_size - 1], axis=1)
-        scores = tf.where(coin < self._epsilon, masked(scores, self._mask), self.parameters)
-        return tf.argmax(scores, axis=1, output_type=tf.int32)
+        return best_allowed(tf.where(coin < self._epsilon, scores, self.parameters), self._mask)
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         actions, size = tf.cast(actions, tf.int32), self.noise_size - 1
@@ -69,8 +70,10 @@ class SquashedGaussian:
         return tf.tanh(unsquashed), self._log_prob(unsquashed)
 
     def log_prob(self, actions: Tree) -> tf.Tensor:
-        flat = tf.clip_by_value(join_features(tree_leaves(actions)), -1 + 1e-6, 1 - 1e-6)
-        return self._log_prob(0.5 * tf.math.log((1.0 + flat) / (1.0 - flat)))
+        given = join_features(tree_leaves(actions))
+        flat = tf.clip_by_value(given, -1 + 1e-6, 1 - 1e-6)
+        inside = self._log_prob(0.5 * tf.math.log((1.0 + flat) / (1.0 - flat)))
+        return tf.where(tf.reduce_max(tf.abs(given), axis=1) > 1 + 1e-4, MASKED_LOGIT, inside)
 
     def _log_prob(self, unsquashed: tf.Tensor) -> tf.Tensor:
         log_slope = 2.0 * (math.log(2.0) - unsquashed - softplus(-2.0 * unsquashed))

@@ -11,8 +11,9 @@ import tensorflow as tf
 from kerasrl_cb.compute.kernels import in_one_pass
 from kerasrl_cb.data.sample_batch import positions_within
 from kerasrl_cb.data.views import ViewRequirement
-from kerasrl_cb.networks.normalizers import ObservationMoments
+from kerasrl_cb.networks.normalizers import RunningMoments
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout, Leaf
+from kerasrl_cb.spaces.masks import mask_format, spans_of
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map
 
 # Normalised observations are clipped here, so that one outlier cannot saturate a network.
@@ -61,6 +62,16 @@ def encode_actions(layout: Layout, actions: Tree) -> Tree:
     return tree_map(encode, layout.tree, actions)
 
 
+def _flags_of(mask: Tree, actions: Layout) -> tf.Tensor:
+    """`flat_mask`, traced."""
+    spans = spans_of(mask, actions.tree, flatten_rows)
+    given = join_features([matrix for _, matrices in spans for matrix in matrices])
+    columns, forbidding = mask_format(actions).reading(spans)
+    if not np.array_equal(columns, np.arange(given.shape[1])):
+        given = tf.gather(given, columns, axis=1)
+    return tf.not_equal(given, forbidding if forbidding.any() else 0.0)
+
+
 class InputEncoder(keras.Layer):
     """Makes observations and views float32: normalised, one-hot, or scaled and channels last."""
 
@@ -76,7 +87,7 @@ class InputEncoder(keras.Layer):
         self.views = {name: view for name, view in views.items() if view.feeds_network}
         observed = [leaf for leaf in observations.leaves if leaf.path[:1] != (MASK_KEY,)]
         self.normalizers = {
-            leaf.name: ObservationMoments(leaf.shape, name=f"moments_{index}")
+            leaf.name: RunningMoments(leaf.shape, name=f"moments_{index}")
             for index, leaf in enumerate(observed)
             if normalize and leaf.is_box and not leaf.is_image
         }
@@ -131,7 +142,9 @@ class InputEncoder(keras.Layer):
     def update(self, observations: Tree, mask: tf.Tensor) -> None:
         for leaf in self.observations.leaves:
             if leaf.name in self.normalizers:
-                self.normalizers[leaf.name].update(tree_get(observations, leaf.path), mask)
+                self.normalizers[leaf.name].update_with_observations(
+                    tree_get(observations, leaf.path), mask
+                )
 
 
 class MissingColumnError(KeyError):
@@ -177,7 +190,7 @@ class Inputs(dict[str, Tree]):
         masks = [self[MASK_KEY]] if MASK_KEY in self else []
         if self._encoder.observations.has_mask:
             masks.append(self["obs"][MASK_KEY])
-        flags = [tf.not_equal(join_features(tree_leaves(mask)), 0.0) for mask in masks]
+        flags = [_flags_of(mask, self._encoder.actions) for mask in masks]
         return None if not flags else flags[0] if len(flags) == 1 else flags[0] & flags[1]
 
     @property

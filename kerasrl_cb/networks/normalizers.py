@@ -19,15 +19,21 @@ def merged_variance(earlier: Tree, added: Tree, share: Tree, gap: Tree) -> Tree:
     return (1 - share) * (earlier + share * gap * gap) + share * added
 
 
-def _moments(rows: tf.Tensor, weights: tf.Tensor, origin: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _moments(
+    rows: tf.Tensor, weights: tf.Tensor, total: tf.Tensor, origin: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Offsets from a nearby `origin` keep their precision where the values are large and close."""
-    offsets, total = rows - origin, tf.reduce_sum(weights, axis=0)
+    offsets = rows - origin
     offset = tf.reduce_sum(offsets * weights, axis=0) / total
     return origin + offset, tf.reduce_sum(tf.square(offsets - offset) * weights, axis=0) / total
 
 
 class RunningMoments(keras.Layer):
-    """The mean and variance of all rows seen, merged by batch (Chan et al., 1979)."""
+    """The mean and variance of all rows seen, merged by batch (Chan et al., 1979).
+
+    The variance of an observed feature that was tiny from the start is stored negated, which turns
+    the floor off for it. As part of a weight, that choice goes wherever the weights go.
+    """
 
     def __init__(self, shape: tuple[int, ...] = (), name: str | None = None) -> None:
         super().__init__(dtype="float32", name=name)
@@ -38,7 +44,8 @@ class RunningMoments(keras.Layer):
 
     @property
     def deviation(self) -> tf.Tensor:
-        return tf.sqrt(self.variance.value + _FLOOR)
+        stored = self.variance.value
+        return tf.sqrt(tf.where(stored < 0.0, -stored, stored + _FLOOR))
 
     @property
     def root_mean_square(self) -> tf.Tensor:
@@ -50,7 +57,14 @@ class RunningMoments(keras.Layer):
     def denormalize(self, values: tf.Tensor) -> tf.Tensor:
         return values * self.deviation + self.mean.value
 
-    def update(self, rows: tf.Tensor, mask: tf.Tensor, *, follows_drift: bool = False) -> None:
+    def update(
+        self,
+        rows: tf.Tensor,
+        mask: tf.Tensor,
+        *,
+        follows_drift: bool = False,
+        may_be_tiny: bool = False,
+    ) -> None:
         """With `follows_drift`, for value targets, the variance is the spread around a moving mean.
 
         Bootstrapped targets drift for a long time. Counted as spread, the drift would swamp the
@@ -58,8 +72,8 @@ class RunningMoments(keras.Layer):
         than its early ones, which a policy then learns to chase.
         """
         rows = tf.cast(rows, tf.float32)
-        batch_mean, variance = _moments(rows, self._per_row(mask), rows[0])
         added, earlier = tf.reduce_sum(mask), tf.abs(self.variance.value)
+        batch_mean, variance = _moments(rows, self._per_row(mask), added, rows[0])
         share, gap = added / (self.count.value + added), batch_mean - self.mean.value
         if follows_drift:
             # A gap that is small beside the spread is mostly chance, and would shake the critic.
@@ -70,37 +84,23 @@ class RunningMoments(keras.Layer):
             step, merged = share, merged_variance(earlier, variance, share, gap)
         usable = tf.reduce_all(tf.math.is_finite(merged))
         self.mean.assign(tf.where(usable, self.mean.value + step * gap, self.mean.value))
-        self._assign_variance(merged, usable)
-        self.count.assign(tf.where(usable, self.count.value + added, self.count.value))
-
-    def _assign_variance(self, merged: tf.Tensor, usable: tf.Tensor) -> None:
+        merged = self._negated_if_tiny(merged) if may_be_tiny else merged
         self.variance.assign(tf.where(usable, merged, self.variance.value))
+        self.count.assign(tf.where(usable, self.count.value + added, self.count.value))
 
     def _per_row(self, mask: tf.Tensor) -> tf.Tensor:
         return tf.reshape(mask, [-1] + [1] * len(self.mean.shape))
 
-
-class ObservationMoments(RunningMoments):
-    """Statistics that one faulty row cannot wreck, and that serve features of any size.
-
-    The variance of a feature that was tiny from the start is stored negated, which turns the floor
-    off for it. As part of a weight, that choice goes wherever the weights go.
-    """
-
-    @property
-    def deviation(self) -> tf.Tensor:
-        stored = self.variance.value
-        return tf.sqrt(tf.where(stored < 0.0, -stored, stored + _FLOOR))
-
-    def _assign_variance(self, merged: tf.Tensor, usable: tf.Tensor) -> None:
+    def _negated_if_tiny(self, merged: tf.Tensor) -> tf.Tensor:
         stored, (low, high) = self.variance.value, _TINY_VARIANCES
         is_first = tf.equal(self.count.value, 0.0) | tf.equal(stored, 0.0)
         # Below a millionth of the mean, a deviation is float32's rounding.
         is_tiny = (merged > low + 1e-12 * tf.square(self.mean.value)) & (merged < high)
         is_negated = (stored < 0.0) | (is_first & is_tiny)
-        super()._assign_variance(tf.where(is_negated, -merged, merged), usable)
+        return tf.where(is_negated, -merged, merged)
 
-    def update(self, rows: tf.Tensor, mask: tf.Tensor, *, follows_drift: bool = False) -> None:
+    def update_with_observations(self, rows: tf.Tensor, mask: tf.Tensor) -> None:
+        """An `update` that one faulty row cannot wreck, and that serves features of any size."""
         rows, weights = tf.cast(rows, tf.float32), self._per_row(mask)
         center, variance = tf.cond(
             self.count.value > 0.0,
@@ -114,11 +114,12 @@ class ObservationMoments(RunningMoments):
         # If many rows are far off, the feature has shifted, and they count in full.
         is_outlier = is_far & (share < 0.25) & tf.math.is_finite(rows)
         replaced = center + tf.sign(offsets) * _REPLACEMENT * deviation
-        super().update(tf.where(is_outlier, replaced, rows), mask)
+        self.update(tf.where(is_outlier, replaced, rows), mask, may_be_tiny=True)
 
 
 def _trimmed_moments(rows: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Of the rows within three deviations."""
-    mean, variance = _moments(rows, weights, rows[0])
+    mean, variance = _moments(rows, weights, tf.reduce_sum(weights), rows[0])
     kept = weights * tf.cast(tf.square(rows - mean) <= 9.0 * variance, tf.float32)
-    return _moments(rows, kept, tf.reduce_sum(rows * kept, 0) / tf.reduce_sum(kept, 0))
+    total = tf.reduce_sum(kept, axis=0)
+    return _moments(rows, kept, total, tf.reduce_sum(rows * kept, axis=0) / total)

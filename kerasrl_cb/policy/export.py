@@ -19,6 +19,7 @@ from kerasrl_cb.policy.export_check import first_difference, trial_observations
 from kerasrl_cb.policy.serving import Serving
 from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.spaces.masks import mask_format
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike, publish_folder, replacing, scratch_beside
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
@@ -76,7 +77,7 @@ class _Endpoints:
         if self._serving.needs_prev_reward:
             self.specs["prev_reward"] = tf.TensorSpec((None,))
         if policy.action_runner.needs_info_mask:
-            self.specs["action_mask"] = tf.TensorSpec((None, sum(policy.action_layout.choices)))
+            self.specs["action_mask"] = tf.TensorSpec((None, mask_format(self._actions).flat_width))
         self.sample_specs = {
             "observations": None,
             "seed": tf.TensorSpec(None, tf.int32),

@@ -116,7 +116,22 @@ def defaults(policy: "Policy") -> dict[str, object]:
             values |= {k: v.default if isinstance(v, Setting) else v for k, v in own.items()}
         elif base.__name__ != "Policy":
             values |= _DEFAULTS.get(base.__name__, {})
-    return values
+    return values | ({"channels_first": True} if _reads_images_otherwise(policy) else {})
+
+
+def _reads_images_otherwise(policy: "Policy") -> bool:
+    """Format 1 took any image whose first side is its shortest for channels first."""
+    leaves = policy.observation_layout.leaves if policy.built else []
+    return any(leaf.may_be_channels_first and not leaf.channels_first for leaf in leaves)
+
+
+def check_inputs_are_alike(policy: "Policy") -> None:
+    """Before weights of format 1 are loaded, whose shapes may fit all the same."""
+    if _reads_images_otherwise(policy):
+        raise ValueError(
+            "These weights were trained with the images' first side as their channels. Make the "
+            "policy with channels_first=True."
+        )
 
 
 def coefficient_settings(policy: "Policy") -> dict[str, object]:

@@ -67,6 +67,8 @@ class PolicyPersistence:
                 k: v if isinstance(v, str) else keras.saving.deserialize_keras_object(v)
                 for k, v in config.items()
             }
+            if version == 1:
+                settings["channels_first"] = True
             policy = construction.make(kind, construction.Recipe(settings, given or (), own))
         persistence = policy.persistence
         if given is None:
@@ -132,6 +134,7 @@ class PolicyPersistence:
             self._loaded_under = facts["coefficient_settings"]
             policy.learner.optimize(facts["optimized"])
         else:
+            format_1.check_inputs_are_alike(policy)
             self._loaded_under = format_1.coefficient_settings(policy)
             if policy.built and policy.learner.can_learn:
                 vars(policy.optimizer)["load_own_variables"] = self._load_optimizer_of_format_1
@@ -221,6 +224,8 @@ class PolicyPersistence:
         check_format_version(version, "The state")
         self.set_spaces(state.get("build_config"))
         policy.builder.require_built()
+        if version == 1:
+            format_1.check_inputs_are_alike(policy)
 
         def mismatch(what: str) -> ValueError:
             return ValueError(
@@ -249,6 +254,7 @@ class PolicyPersistence:
                     pairs.extend(zip(policy.optimizer.variables, values, strict=True))
                 for variable, value in pairs:
                     variable.assign(value)
+                policy.learner.coefficients.restart_adapted(adapted.keys() - state.keys())
                 if "runtime" in state:
                     policy.run_state.set_state(state["runtime"])
                 clocks = policy.run_state.clocks

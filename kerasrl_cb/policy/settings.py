@@ -88,6 +88,13 @@ COMMON_SETTINGS = {
         optional(_encoder),
         fixed=True,
     ),
+    "channels_first": Setting(
+        None,
+        "Whether a uint8 image whose first side is its shortest has its channels there. None says "
+        "so for 1, 3 or 4 channels of a square or of 16×16 and up, and for any of 36×36 and up.",
+        optional(boolean),
+        fixed=True,
+    ),
     "gamma": Setting(0.99, "Discount per step.", fraction),
     "lr": Setting(
         3e-4, "Learning rate. `compile` with an optimizer sets it to that one's.", non_negative

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from kerasrl_cb.remote.local_ray import local_ray
+from kerasrl_cb.remote.local_ray import local_ray, sigterm_handler_kept
 from kerasrl_cb.utils.arguments import import_extra
 
 _BYTES_PER_WORKER = 500_000_000
@@ -44,6 +44,13 @@ class Cluster:
             self._connect()
         self.ray: Any = sys.modules["ray"]
         _Connection.users += 1
+        # Inside a placement group, as in a Tune trial, the workers belong in that group.
+        self._group = self.ray.util.get_current_placement_group()
+        # On our own Ray, workers may outnumber cores: that pays when an env mostly waits.
+        self._reserves_cpus = not _Connection.is_private
+        if self._group is not None and self._free_cpus() < num_workers:
+            # The caller holds the group's CPUs, and mostly waits while the workers sample.
+            self._reserves_cpus = False
         if not self.has_room(num_workers, wait=True):
             free = self._free_cpus()
             self.leave()
@@ -72,15 +79,17 @@ class Cluster:
             )
         else:
             ray = import_extra("ray", "ray")
+            _Connection.resources.enter_context(sigterm_handler_kept())
             ray.init(logging_level=logging.ERROR)
             _Connection.resources.callback(ray.shutdown)
 
     def _free_cpus(self) -> float:
-        return self.ray.available_resources().get("CPU", 0.0)
+        name = "CPU" if self._group is None else f"CPU_group_{self._group.id.hex()}"
+        return self.ray.available_resources().get(name, 0.0)
 
     def has_room(self, num_workers: int, *, wait: bool) -> bool:
         deadline = time.monotonic() + wait * _SECONDS_TO_FREE_A_CPU
-        while not _Connection.is_private and self._free_cpus() < num_workers:
+        while self._reserves_cpus and self._free_cpus() < num_workers:
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.1)
@@ -91,11 +100,12 @@ class Cluster:
         if _Connection.is_private:
             variables |= dict.fromkeys(("HOME", "USERPROFILE"), str(Path.home()))
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        # On our own Ray, workers may outnumber cores: that pays when an env mostly waits.
-        options = {
-            "num_cpus": 0 if _Connection.is_private else 1,
-            "runtime_env": {"env_vars": variables},
-        }
+        options = {"num_cpus": int(self._reserves_cpus), "runtime_env": {"env_vars": variables}}
+        if self._group is not None:
+            strategies = self.ray.util.scheduling_strategies
+            options["scheduling_strategy"] = strategies.PlacementGroupSchedulingStrategy(
+                self._group
+            )
         return self.ray.remote(cls).options(**options).remote()
 
     def leave(self) -> None:

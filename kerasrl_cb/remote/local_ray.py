@@ -10,9 +10,11 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -53,10 +55,22 @@ def isolated_environment() -> Iterator[Callable[[], None]]:
 
 
 @contextlib.contextmanager
+def sigterm_handler_kept() -> Iterator[None]:
+    """`ray.init` installs a handler of its own, and `ray.shutdown` leaves it there."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        # Only the main thread may set one, and then Ray's has not been set either.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
 def local_ray(**options: Any) -> Iterator[None]:
     """A private Ray for the length of the block. None of its processes outlives it."""
     default = os.environ.get(_LISTENS_OUTSIDE, str(int(sys.platform == "linux")))
-    with isolated_environment() as restore_environment:
+    with sigterm_handler_kept(), isolated_environment() as restore_environment:
         import ray
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Copies of a model on remote workers: what the driver sends them, and what they report."""
 
+import io
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -7,8 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 import keras
 import numpy as np
+from gymnasium.utils import EzPickle
 
 from kerasrl_cb.compute.private_tensorflow import VariableReader, write_variable
+from kerasrl_cb.envs.copying import copyable_attributes, independent_copy, rebuild
 from kerasrl_cb.sampling.protocols import ActingModel, PolicyHolder, Roster
 from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.run_state import Clocks
@@ -46,9 +49,25 @@ class ReplicatedModel(PolicyHolder, Protocol):
     def persistence(self) -> Blueprinted: ...
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Sends an `EzPickle` env as it is now, and not as it was made."""
+
+    def reducer_override(self, value: object) -> object:
+        if not isinstance(value, EzPickle):
+            return super().reducer_override(value)
+        independent_copy(value)
+        arguments = type(value), value.__getstate__()
+        return rebuild, arguments, copyable_attributes(value), None, None, _set_attributes
+
+
+def _set_attributes(env: object, attributes: Json) -> None:
+    vars(env).update(attributes)
+
+
 def packed(value: object, what: str) -> bytes:
     try:
-        return cloudpickle.dumps(value)
+        _Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
     except Exception as error:
         raise TypeError(
             f"{what} cannot be sent to the workers: {error}. Make open files, locks and the like "

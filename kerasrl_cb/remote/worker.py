@@ -74,7 +74,7 @@ class RemoteWorker:
             if hasattr(callback, "set_model"):
                 callback.set_model(self.model)
         self.streams = RandomStreams(seed)
-        self._make: Callable[..., RolloutWorker] = lambda options: RolloutWorker(
+        self._make: Callable[..., RolloutWorker] = lambda options, beside=None: RolloutWorker(
             self.model,
             options,
             self.callbacks,
@@ -83,6 +83,7 @@ class RemoteWorker:
             self.streams,
             index,
             recreated,
+            beside,
         )
         self.worker = self._make(_unpacked_options(setup.options))
         self.evaluator: RolloutWorker | None = None
@@ -101,7 +102,9 @@ class RemoteWorker:
 
     def open_evaluator(self, options: bytes) -> RolloutWorker:
         if self.evaluator is None:
-            self.evaluator = self._make(replace(_unpacked_options(options), in_evaluation=True))
+            self.evaluator = self._make(
+                replace(_unpacked_options(options), in_evaluation=True), self.worker
+            )
         return self.evaluator
 
     def check_evaluator(self, options: bytes) -> None:

@@ -130,7 +130,8 @@ class Actor:
 
     def first_blocked_row(self, inputs: Columns, rows: np.ndarray | None = None) -> int | None:
         """The position, among `rows`, of an agent whose masks allow it nothing."""
-        mask = inputs.get("action_mask")
+        if (mask := inputs.get("action_mask")) is not None:
+            self._builder.require_same_mask_order()
         if self._builder.observations.has_mask:
             observed = flat_mask(inputs["obs"]["action_mask"], self._builder.actions)
             mask = observed if mask is None else mask & observed

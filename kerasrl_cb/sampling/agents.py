@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerasrl_cb.data.sample_batch import object_column
-from kerasrl_cb.envs.base import reward_array, snapshot
+from kerasrl_cb.envs.base import SeveralAgents, reward_array, snapshot
 from kerasrl_cb.envs.multi_agent import ALL, AgentSteps, MalformedOutput
 from kerasrl_cb.sampling.collector import Track, missing_last_observation, slots_of
 from kerasrl_cb.sampling.episode import AgentHistory, Episode
@@ -62,6 +62,8 @@ class AgentSampler(Sampler):
     def _ask_env(self, faults: dict[int, Exception], call: Any, index: int, *given: Any) -> Any:
         try:
             return call(index, *given)
+        except SeveralAgents:
+            raise
         except MalformedOutput as error:
             raise self.env.bad_output(error, index) from None
         except Exception as error:
@@ -137,11 +139,11 @@ class AgentSampler(Sampler):
         for agent_id, observation in observations.items():
             if agent_id not in live and agent_id != ALL:
                 info = infos.get(agent_id) or {}
-                if agent_id not in episode.histories:
+                done = is_over or terminated.get(agent_id) or truncated.get(agent_id)
+                if agent_id not in episode.histories or not done:
                     episode.histories[agent_id] = AgentHistory(
                         snapshot(observation), snapshot(info)
                     )
-                done = is_over or terminated.get(agent_id) or truncated.get(agent_id)
                 episode.histories[agent_id].done = bool(done)
                 if not done:
                     policy_id = episode.policy_for(agent_id)
@@ -161,6 +163,10 @@ class AgentSampler(Sampler):
             self._outcomes[track.policy_id].append(_Outcome(track, observation, info, *ends))
         if is_over:
             episode.finish(result.all_terminated, result.all_truncated)
+        if result.then is not None:
+            if not live.keys().isdisjoint(result.then.observations.keys() & {*flagged}):
+                self._store()
+            self._digest(episode, result.then)
 
     def _ends_of_unmarked(
         self, track: Track, observation: Any, result: AgentSteps

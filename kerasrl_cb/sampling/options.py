@@ -15,5 +15,7 @@ class WorkerOptions:
     restart_failed_envs: bool = False
     no_done_at_end: bool = False
     in_evaluation: bool = False
+    # Whether `env` is the training env, whose normalising wrappers its copies then follow.
+    is_training_env: bool = False
     # Whether to keep `infos` in the batches, because a callback here or on the driver sees them.
     shows_batches: bool = False

@@ -11,7 +11,9 @@ from kerasrl_cb.callbacks.hooks import WORKER_HOOKS
 from kerasrl_cb.callbacks.metrics import MetricsLogger, MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch, policy_batches_of
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
-from kerasrl_cb.envs.base import EnvContext
+from kerasrl_cb.envs.base import EnvContext, SeveralAgents
+from kerasrl_cb.envs.copying import follow_statistics
+from kerasrl_cb.envs.multi_agent import DictEnvs
 from kerasrl_cb.envs.opening import open_envs
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs
 from kerasrl_cb.sampling.agents import AgentSampler
@@ -62,7 +64,10 @@ class RolloutWorker:
         streams: RandomStreams,
         worker_index: int = 0,
         recreated: bool = False,
+        beside: "RolloutWorker | None" = None,
     ) -> None:
+        """An evaluation worker is made `beside` the one that samples for training."""
+        self._trainer = beside if beside and beside.base_env else None
         self.model, self.options = model, options
         self.config = self.policy_config = config
         self.policy_map = model.roster.policies
@@ -94,7 +99,10 @@ class RolloutWorker:
             self.env_context,
             int(self.stream("envs").integers(2**30)),
             maps_agents=self.model.roster.maps_agents,
+            in_use=self._trainer.base_env.outermost if self._trainer else (),
         )
+        if self._trainer and self.base_env.has_disturbed_training and self._trainer.has_sampled:
+            self._trainer.forget_episodes()
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.stop)
             self.restarts_failed_envs = options.restart_failed_envs
@@ -153,7 +161,11 @@ class RolloutWorker:
 
     def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
         self._sampler = self._sampler or self._new_sampler(length)
-        samples = self._sampler.sample(length, complete_episodes=complete_episodes)
+        try:
+            samples = self._sampler.sample(length, complete_episodes=complete_episodes)
+        except SeveralAgents:
+            self._reopen_for_agents()
+            return self.collect(length, complete_episodes)
         return self._after_sampling(samples, self.hooks)
 
     def sample(self) -> SampleBatch | MultiAgentBatch:
@@ -190,7 +202,24 @@ class RolloutWorker:
         sampler = self._new_sampler(_FIRST_BUFFER_LENGTH)
         self.explores = sampler.explore = explore
         keep = (lambda batch: self._after_sampling(batch, Hooks(recorders))) if recorders else None
-        sampler.evaluate(num_episodes, keep)
+        if self._trainer and self.options.is_training_env:
+            for env in self.base_env.outermost:
+                follow_statistics(env, self._trainer.base_env.outermost[0])
+        try:
+            sampler.evaluate(num_episodes, keep)
+        except SeveralAgents:
+            self._reopen_for_agents()
+            self.evaluate(metrics, num_episodes, explore, records)
+
+    def _reopen_for_agents(self) -> None:
+        opened = self.base_env
+        self.base_env = DictEnvs(opened.envs, opened.name, 0, opened.make)
+        self.episode_arguments |= {"base_env": self.base_env, "env": self.base_env}
+        self.forget_episodes()
+
+    @property
+    def has_sampled(self) -> bool:
+        return self._sampler is not None
 
     def stop(self) -> None:
         if self.base_env is not None:

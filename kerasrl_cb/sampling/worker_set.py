@@ -73,6 +73,7 @@ class WorkerSet:
             local.config,
             MetricsStore(),
             local.model.run_state.streams,
+            beside=local,
         )
 
     def evaluate(

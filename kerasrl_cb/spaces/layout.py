@@ -1,5 +1,6 @@
 """A space as a tree of array leaves, and the checks that values fit it."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -23,8 +24,8 @@ UNBOUNDED = 1e18
 class Leaf:
     """One Box, Discrete, MultiDiscrete or MultiBinary inside a space."""
 
-    def __init__(self, space: Any, role: str, path: Path) -> None:
-        self.space = space
+    def __init__(self, space: Any, role: str, path: Path, channels_first: bool | None) -> None:
+        self.space, self._channels_first = space, channels_first
         self.path = path
         self.name = role + "".join(f"[{key!r}]" for key in path)
         self.shape: tuple[int, ...] = tuple(int(side) for side in space.shape)
@@ -51,6 +52,14 @@ class Leaf:
 
     @cached_property
     def channels_first(self) -> bool:
+        if self._channels_first is None and self.may_be_channels_first:
+            channels, height, width = self.shape
+            is_usual = channels in (1, 3, 4) and (height == width or min(height, width) >= 16)
+            return is_usual or min(height, width) >= MIN_CONVOLVED_SIDE
+        return self.may_be_channels_first and bool(self._channels_first)
+
+    @property
+    def may_be_channels_first(self) -> bool:
         return self.is_image and len(self.shape) == 3 and self.shape[0] < min(self.shape[1:])
 
     @cached_property
@@ -62,7 +71,14 @@ class Leaf:
 
     @cached_property
     def bounded(self) -> np.ndarray:
-        return (self.low.astype(float) > -UNBOUNDED) & (self.high.astype(float) < UNBOUNDED)
+        low, high = self.low.astype(float), self.high.astype(float)
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        if self.is_box and self.dtype.kind in "iu":
+            # Gymnasium stores an infinite bound as the dtype's limit.
+            bounded &= self.space.bounded_below & self.space.bounded_above
+            if self.dtype.itemsize >= 4:
+                bounded &= (low > np.iinfo(np.int32).min) & (high != np.iinfo(self.dtype).max)
+        return bounded
 
     @cached_property
     def center_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
@@ -136,28 +152,44 @@ class Leaf:
         return ((values - center) / np.where(radius > 0, radius, 1.0)).astype(np.float32)
 
 
-def _leaf_tree(space: Any, role: str, path: Path) -> Tree:
+def _leaf_tree(space: object, role: str, path: Path, channels_first: bool | None) -> Tree:
+    def branch(key: object, item: object) -> Tree:
+        return _leaf_tree(item, role, (*path, key), channels_first)
+
     if isinstance(space, spaces.Dict) and len(space):
-        return {key: _leaf_tree(item, role, (*path, key)) for key, item in space.spaces.items()}
+        return {key: branch(key, item) for key, item in space.spaces.items()}
     if isinstance(space, spaces.Tuple) and len(space):
-        return tuple(_leaf_tree(item, role, (*path, i)) for i, item in enumerate(space.spaces))
+        return tuple(itertools.starmap(branch, enumerate(space.spaces)))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Leaf(space, role, path)
+        return Leaf(space, role, path, channels_first)
     where = "".join(f"[{key!r}]" for key in path)
     raise ValueError(
-        f"The {role} space{where} is {space!r}, which is not supported. Use Gymnasium's Box, "
-        "Discrete, MultiDiscrete or MultiBinary, or a non-empty Dict or Tuple of them; a wrapper "
-        f"such as `gymnasium.wrappers.Transform{role.title()}` can convert it."
+        f"The {role} space{where} is {space!r:.120}, which is not supported. Use Gymnasium's Box, "
+        "Discrete, MultiDiscrete or MultiBinary, or a non-empty Dict or Tuple of them."
     )
+
+
+def _remedy(space: object, role: str) -> str:
+    usable = []
+    for key, item in space.items() if isinstance(space, spaces.Dict) else ():
+        with contextlib.suppress(ValueError):
+            _leaf_tree(item, role, (), None)
+            usable.append(key)
+    if usable and role == "observation":
+        return f"To leave it out: `env = gymnasium.wrappers.FilterObservation(env, {usable})`."
+    return f"A wrapper such as `gymnasium.wrappers.Transform{role.title()}` can convert it."
 
 
 class Layout:
     """The leaves of an observation or action space."""
 
-    def __init__(self, space: Any, role: str) -> None:
+    def __init__(self, space: Any, role: str, channels_first: bool | None = None) -> None:
         self.space = space
         self.role = role
-        self.tree = _leaf_tree(space, role, ())
+        try:
+            self.tree = _leaf_tree(space, role, (), channels_first)
+        except ValueError as error:
+            raise ValueError(f"{error} {_remedy(space, role)}") from None
         self.leaves: list[Leaf] = tree_leaves(self.tree)
         self.row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self.leaves)
         self.is_flat = isinstance(self.tree, Leaf)
@@ -210,11 +242,6 @@ class Layout:
         if self.is_flat:
             return batch.astype(self.tree.dtype, copy=False)
         return tree_map(lambda leaf, array: array.astype(leaf.dtype, copy=False), self.tree, batch)
-
-    @cached_property
-    def choices(self) -> list[int]:
-        """The size of every categorical choice, in the order of an action mask."""
-        return [size for leaf in self.leaves if leaf.is_categorical for size in leaf.choices]
 
     def fits(self, other: "Layout", *, loosely: bool = False) -> bool:
         """Whether a policy built for this layout means the same by the values of `other`.

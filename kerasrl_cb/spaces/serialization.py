@@ -17,7 +17,9 @@ def _bound_to_json(bound: np.ndarray) -> Any:
 
 
 def _bound_from_json(values: list[Any], shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    flat = np.array([float(v) if isinstance(v, str) else v for v in values], dtype)
+    has_infinity = any(isinstance(value, str) for value in values)
+    holder = float if has_infinity and np.dtype(dtype).kind == "i" else dtype
+    flat = np.array([float(v) if isinstance(v, str) else v for v in values], holder)
     return np.resize(flat, shape)
 
 
@@ -38,7 +40,11 @@ def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, ScaledBox):
         scale = {"center": space.center.tolist(), "radius": space.radius.tolist()}
         return {"type": "ScaledBox", **scale}
-    bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
+    low, high = space.low, space.high
+    if space.dtype.kind == "i" and not space.is_bounded():
+        low = np.where(space.bounded_below, low, -np.inf)
+        high = np.where(space.bounded_above, high, np.inf)
+    bounds = {"low": _bound_to_json(low), "high": _bound_to_json(high)}
     return {
         "type": "Box",
         "shape": list(map(int, space.shape)),

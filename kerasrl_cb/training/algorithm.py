@@ -111,7 +111,11 @@ class Algorithm:
         self._validation = Validation(self, env)
         self._params["validates"] = self._validation.is_configured
         has_bar = any(isinstance(c, keras.callbacks.ProgbarLogger) for c in self.callbacks)
-        self._progress = Progress(0 if has_bar else settings.verbose, settings.epochs)
+        self._progress = Progress(
+            0 if has_bar else settings.verbose,
+            settings.epochs,
+            lambda: bool(self.metrics.store.new_episodes),
+        )
         self.resources.callback(self._progress.close)
         if self.trains:
             steps = self._rounds.steps_per_epoch or 0

@@ -73,6 +73,9 @@ class Checkpoints:
             yield
         finally:
             self._claimed.remove(directory)
+            # Windows deletes no open file, but there the release does.
+            with contextlib.suppress(OSError):
+                Path(lock.lock_file).unlink()
             lock.release()
 
     def save(self, directory: Path, keep: int | None) -> Path:

@@ -52,8 +52,14 @@ def _unclipped(leaf: Leaf, action: np.ndarray, sampled: np.ndarray) -> np.ndarra
     return np.where(was_clipped, sampled, action).astype(np.float32)
 
 
-def in_policy_terms(policy: TrainedPolicy, rows: SampleBatch) -> SampleBatch:
-    """Checks recorded rows, and turns the env's actions into the distribution's."""
+def in_policy_terms(
+    policy: TrainedPolicy, rows: SampleBatch, *, keeps_samples: bool = False
+) -> SampleBatch:
+    """Checks recorded rows, and turns the env's actions into the distribution's.
+
+    A critic of actions learns from what the env received. With `keeps_samples`, its rows also have
+    `unclipped_actions`, to which `action_logp` belongs.
+    """
     from_transitions = policy.experience.learns_from_transitions
     dropped = set(filter(_OF_THE_RECORDED_POLICY.fullmatch, rows))
     # Rows that were not sampled by this package may bring such columns for a user's own loss.
@@ -85,6 +91,7 @@ def in_policy_terms(policy: TrainedPolicy, rows: SampleBatch) -> SampleBatch:
             raise ValueError(f"In the data's column `{name}`, {error}.") from None
     batch["env_actions"], batch["actions"] = batch["actions"], actions.to_sample(batch["actions"])
     sampled = batch.pop("sampled_actions", None)
-    if sampled is not None and not from_transitions:
-        batch["actions"] = tree_map(_unclipped, actions.tree, batch["actions"], sampled)
+    if sampled is not None and (keeps_samples or not from_transitions):
+        unclipped = tree_map(_unclipped, actions.tree, batch["actions"], sampled)
+        batch["unclipped_actions" if from_transitions else "actions"] = unclipped
     return batch

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kerasrl_cb.callbacks.metrics import MetricsStore
-from kerasrl_cb.envs.opening import independent_copy, is_instance
+from kerasrl_cb.envs.opening import is_instance
 from kerasrl_cb.training.estimates import evaluate_on_data
 from kerasrl_cb.training.recorded_rows import lone_policy, open_data
 from kerasrl_cb.training.results import Logs, Result, episode_figures, logs_of
@@ -35,12 +35,11 @@ class Validation:
         settings, env = self._settings, self._settings.validation_env
         if env is None and self._training_env is None:
             raise ValueError("There is no env to play episodes in. Pass `validation_env=`.")
-        if env is None or env is self._training_env:
-            env = independent_copy(self._training_env)
+        env = self._training_env if env is None else env
         options = settings.worker_options(env, min(num_episodes, _MAX_ENVS), shows_batches=False)
         if self._algorithm.trains:
             # Training's number of copies and its `env_config` need not suit an env made for this.
-            options = replace(options, num_envs=None)
+            options = replace(options, num_envs=None, is_training_env=env is self._training_env)
             if is_instance(env):
                 options = replace(options, env_config={}, restart_failed_envs=False)
             elif settings.num_envs:

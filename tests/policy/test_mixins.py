@@ -259,10 +259,8 @@ def test_a_finished_schedule_holds_after_the_weights_are_rewound(in_league):
     dqn = rl.DQN(epsilon_schedule=[(0, 1.0), (10, 0.25)], **SPACES)
     model = rl.MultiAgentPolicy({"agent0": dqn}) if in_league else dqn
     first = model.get_weights()
-    model.on_global_var_update({"timestep": model.timestep + 20})
+    dqn.on_global_var_update({"timestep": 20})
     model.set_weights(first)
-    assert float(dqn.epsilon) == 1.0
-    model.on_global_var_update({"timestep": model.timestep + 1})
     assert float(dqn.epsilon) == 0.25
 
 

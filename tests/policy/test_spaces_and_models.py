@@ -285,7 +285,7 @@ def test_memory_solves_what_needs_it(kind):
     )
     fit(policy, Recall, num_envs=8, steps_per_epoch=5000)
     assert policy.evaluate(Recall, num_episodes=30)["episode_return_mean"] == 1
-    with pytest.warns(UserWarning, match="has memory"):
+    with pytest.raises(ValueError, match="has memory"):
         policy.predict([[1.0]])
 
 

@@ -16,8 +16,8 @@ from gymnasium import spaces
 import kerasrl_cb as rl
 from kerasrl_cb.remote import cluster as ray_cluster
 from kerasrl_cb.remote.local_ray import isolated_environment
-from tests.envs_with_known_answers import Counter, Lifetimes
-from tests.support import SPACES, TrainBatches, fit, same_weights, small_ppo, without_xla
+from tests.envs_with_known_answers import Counter, Lifetimes, Weighing
+from tests.support import ROOT, SPACES, TrainBatches, fit, same_weights, small_ppo, without_xla
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -58,6 +58,7 @@ def test_our_own_ray_is_private_and_leaves_nothing_behind(tmp_path, monkeypatch)
     # Ray sets this, and an earlier test's own Ray may have left it behind.
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
     before, environment, during = descendants(), dict(os.environ), set()
+    handler = signal.getsignal(signal.SIGTERM)
 
     def inspect(algorithm):
         during.update(descendants() - before)
@@ -73,6 +74,7 @@ def test_our_own_ray_is_private_and_leaves_nothing_behind(tmp_path, monkeypatch)
 
     with pytest.raises(KeyboardInterrupt):
         fit(small_ppo(), Counter, {"on_train_result": inspect}, num_workers=1)
+    assert signal.getsignal(signal.SIGTERM) is handler
     assert during and not [
         p for p in during if p.is_running() and p.status() != psutil.STATUS_ZOMBIE
     ]
@@ -205,15 +207,38 @@ class TestOnOneRay:
         with pytest.raises(RuntimeError, match="Worker 1 failed 2 times.*first cause.*died"):
             fit(small_ppo(), Mortal, env_config={"orders": tmp_path}, num_workers=1)
 
+    def test_workers_follow_configure_and_refuse_their_own(self):
+        with rl.Algorithm(small_ppo(), Counter, num_workers=1, steps_per_epoch=10) as run:
+            run.train()
+            run.get_policy().configure(gamma=0.0, lambda_=0.0)
+            batch = run.workers.foreach_worker(lambda w: w.worker_index and w.sample())[1]
+            np.testing.assert_allclose(batch["value_targets"], 1.0, atol=1e-5)
+            with pytest.raises(RuntimeError, match="hook of the driver"):
+                run.workers.foreach_worker(
+                    lambda w: w.worker_index and w.get_policy().configure(gamma=0.5).name
+                )
+
+    def test_workers_follow_a_checkpoint_with_other_networks(self, tmp_path):
+        fit(small_ppo(), Counter, rl.callbacks.Checkpoint(tmp_path))
+        bare = without_xla(rl.PPO())
+        fit(bare, Counter, rl.callbacks.Checkpoint(tmp_path), epochs=2, num_workers=1)
+        assert bare.config["hidden_units"] == (8,) and bare.timestep == 40
+
+    def test_an_instance_reaches_the_workers_as_it_is_now(self):
+        env = Weighing()
+        env.gravity = -1.0
+        history = fit(small_ppo(), env, num_workers=1, validation_episodes=1).history
+        assert history["episode_return_mean"] == history["val_episode_return_mean"] == [-5.0]
+
     def test_an_envs_error_reaches_the_driver(self):
         with pytest.raises(TypeError, match="Raised by the env Counter"):
             fit(small_ppo(), lambda: Counter(None), num_workers=1)
 
     def test_recorded_data_is_evaluated_through_a_failure(self, tmp_path):
         class Fragile(rl.BC):
-            def score_batch(self, batch):
+            def loss_noise(self, count, generator):
                 obey(tmp_path / "order")
-                return super().score_batch(batch)
+                return {}
 
         policy, data, recreated = Fragile(**SPACES), (np.ones((5, 1)), np.ones(5, int)), []
         expected = policy.evaluate(data)
@@ -256,6 +281,13 @@ def test_a_two_node_cluster_loses_a_node(monkeypatch):
                 cluster.add_node(**node)
                 assert [run.train()["num_healthy_workers"] for _ in range(2)][-1] == 2
             assert ray.is_initialized()
+
+            group = ray.util.placement_group([{"CPU": 1}] * 2)
+            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
+            variables = {"env_vars": {"PYTHONPATH": str(ROOT)}}
+            trial = ray.remote(lambda: len(fit(small_ppo(), Counter, num_workers=1).epoch))
+            trial = trial.options(scheduling_strategy=strategy, runtime_env=variables)
+            assert ray.get(trial.remote(), timeout=200) == 1
         finally:
             ray.shutdown()
             cluster.shutdown()

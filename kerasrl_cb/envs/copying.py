@@ -1,0 +1,111 @@
+"""Copies of a user's env that are the same env, and share nothing that stepping changes."""
+
+import copy
+import pickle
+from collections.abc import Iterator, Sequence
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils import EzPickle
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
+
+from kerasrl_cb.envs.base import Env
+from kerasrl_cb.utils.trees import tree_leaves
+
+_PROBE_STEPS = 30
+_STATISTICS = ("obs_rms", "return_rms")
+
+
+def layers_of(env: Env) -> Iterator[Env]:
+    """The env's wrappers from the outside in, and then the env itself."""
+    while env is not None:
+        yield env
+        attributes = getattr(env, "__dict__", {})
+        inner = attributes.get("env", attributes.get("aec_env"))
+        env = inner if hasattr(inner, "step") and hasattr(inner, "reset") else None
+
+
+def cores_of(env: Env) -> list[Env]:
+    """What is inside all wrappers: one env, or each of a vector's."""
+    *_, core = layers_of(env)
+    copies = vars(core).get("envs") if isinstance(core, VectorEnv) else None
+    return [inner for own in copies for inner in cores_of(own)] if copies else [core]
+
+
+def share_a_core(envs: Sequence[Env]) -> bool:
+    cores = [id(core) for env in envs for core in cores_of(env)]
+    return len(set(cores)) < len(cores)
+
+
+def rebuild(kind: type, arguments: dict[str, object]) -> Env:
+    """An `EzPickle` env from its constructor's arguments."""
+    env: Env = object.__new__(kind)
+    env.__setstate__(arguments)
+    return env
+
+
+def _is_copyable(value: object, owner: Env) -> bool:
+    try:
+        copy.deepcopy(value, {id(owner): owner})
+    except (TypeError, pickle.PicklingError, ValueError):
+        return False
+    return True
+
+
+def copyable_attributes(env: Env) -> dict[str, object]:
+    """`EzPickle` alone would keep only the constructor's arguments, and lose all later changes."""
+    return {name: value for name, value in vars(env).items() if _is_copyable(value, env)}
+
+
+def _same_play(first: gym.Env, second: gym.Env) -> bool:
+    actions = copy.deepcopy(first.action_space)
+    actions.seed(0)
+    results: list[tuple[object, ...]] = [env.reset(seed=0)[:1] for env in (first, second)]
+    for _ in range(_PROBE_STEPS):
+        pairs = zip(*map(tree_leaves, results), strict=True)
+        if not all(np.array_equal(ours, theirs) for ours, theirs in pairs):
+            return False
+        if any(results[0][2:]):
+            break
+        action = actions.sample()
+        results = [env.step(action)[:4] for env in (first, second)]
+    return True
+
+
+def _check_is_same(original: Env, rebuilt: Env) -> bool:
+    """Plays both if a part, such as a physics engine, could only be made anew. Says if it did."""
+    if not isinstance(original, gym.Env) or len(copyable_attributes(original)) == len(
+        vars(original)
+    ):
+        return False
+    if not _same_play(original, rebuilt):
+        raise TypeError("a part of it can only be made anew, and then plays differently")
+    return True
+
+
+def independent_copy(env: Env) -> tuple[Env, bool]:
+    """The copy, and whether the original had to be played to check it."""
+    # A copy would share the original's pipes, and close them.
+    if isinstance(getattr(env, "unwrapped", env), AsyncVectorEnv):
+        raise TypeError("it runs in other processes")
+    memo: dict[int, object] = {}
+    was_played = False
+    for core in cores_of(env):
+        if isinstance(core, EzPickle):
+            memo[id(core)] = rebuilt = rebuild(type(core), copy.deepcopy(core.__getstate__()))
+            vars(rebuilt).update(copy.deepcopy(copyable_attributes(core), memo))
+            was_played |= _check_is_same(core, rebuilt)
+    return copy.deepcopy(env, memo), was_played
+
+
+def follow_statistics(env: Env, leader: Env) -> None:
+    """Has `env`'s normalising wrappers use `leader`'s statistics, and never update them."""
+    for own, theirs in zip(layers_of(env), layers_of(leader), strict=False):
+        if type(own) is type(theirs) and hasattr(type(own), "update_running_mean"):
+            own.update_running_mean = False
+            own.__dict__.update(
+                {name: vars(theirs)[name] for name in _STATISTICS if name in vars(own)}
+            )
+        elif isinstance(own, VectorEnv) and "envs" in vars(own) and "envs" in vars(theirs):
+            for copy_of_env in own.envs:  # type: ignore[attr-defined]
+                follow_statistics(copy_of_env, theirs.envs[0])
