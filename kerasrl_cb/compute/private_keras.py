@@ -38,6 +38,13 @@ def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
     layer._trainable = trainable
 
 
+def return_to_before_init(layer: keras.Layer) -> None:
+    """Drops all but what `__new__` gave it. Keras starts a new tracker at the next assignment."""
+    kept = {name: vars(layer)[name] for name in ("build", "_auto_config", "_lock")}
+    vars(layer).clear()
+    vars(layer).update(kept)
+
+
 def take_added_losses(layers: Sequence[keras.Layer]) -> list[tf.Tensor]:
     """What the layers have passed to `add_loss`, which they then forget."""
     losses = [loss for layer in layers for loss in layer._losses]
@@ -77,7 +84,9 @@ def unbuild(optimizer: keras.optimizers.Optimizer, slots: Sequence[keras.Variabl
 def slot_attributes(optimizer: keras.optimizers.Optimizer) -> dict[str, object]:
     """Its attributes, except those that hold the model's variables or outlast a build."""
     others = ("_variables", "_trainable_variables", "_iterations", "_learning_rate")
-    return {name: value for name, value in vars(optimizer).items() if name not in others}
+    # TensorFlow lists every attribute again under names that start with `_self_`.
+    attributes = vars(optimizer).items()
+    return {n: value for n, value in attributes if n not in others and not n.startswith("_self_")}
 
 
 def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:

@@ -18,6 +18,7 @@ from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map
 
 # Normalised observations are clipped here, so that one outlier cannot saturate a network.
 OBSERVATION_CLIP = 10.0
+MISSING_COLUMN = "The loss needs the column"
 
 
 def flatten_rows(tensor: tf.Tensor) -> tf.Tensor:
@@ -147,10 +148,6 @@ class InputEncoder(keras.Layer):
                 )
 
 
-class MissingColumnError(KeyError):
-    """A loss has asked for a column that its batch lacks."""
-
-
 class Inputs(dict[str, Tree]):
     """Columns as tensors: what `action_distribution` and `compute_loss` are given.
 
@@ -168,9 +165,7 @@ class Inputs(dict[str, Tree]):
         self._encoder = encoder
 
     def __missing__(self, name: str) -> NoReturn:
-        raise MissingColumnError(
-            f"The loss needs the column `{name}`, but the batch has: {', '.join(self)}."
-        )
+        raise KeyError(f"{MISSING_COLUMN} `{name}`, but the batch has: {', '.join(self)}.")
 
     def copy(self) -> "Inputs":
         return Inputs(self, self._encoder, self.training)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import keras
 
+from kerasrl_cb.compute.private_keras import return_to_before_init
 from kerasrl_cb.compute.private_tensorflow import with_autograph
 from kerasrl_cb.policy.settings import checked_config
 from kerasrl_cb.utils.config import Config
@@ -54,15 +55,17 @@ def _noting_its_end(constructor: Callable[..., None]) -> Callable[..., None]:
     """Until a user's constructor ends, the settings that it reads count as built in."""
 
     @functools.wraps(constructor)
-    def wrapped(policy: "Policy", *args: object, **kwargs: object) -> None:
-        attributes = vars(policy)
+    def wrapped(self: "Policy", *args: object, **kwargs: object) -> None:
+        attributes = vars(self)
         attributes[_DEPTH] = attributes.get(_DEPTH, 0) + 1
         try:
-            constructor(policy, *args, **kwargs)
+            constructor(self, *args, **kwargs)
         finally:
             attributes[_DEPTH] -= 1
-        policy.config.is_being_built_in = is_in_users_constructor(policy)
+        self.config.is_being_built_in = is_in_users_constructor(self)
 
+    # Keras reads the parameters in a way that `wraps` does not satisfy.
+    wrapped.__signature__ = inspect.signature(constructor)  # type: ignore[attr-defined]
     return wrapped
 
 
@@ -131,9 +134,8 @@ def make(cls: type[_Policy], recipe: Recipe) -> _Policy:
 def make_again(policy: "Policy", recipe: Recipe) -> None:
     """Starts the same object afresh, since the user and the run hold references to it."""
     cls, earlier = type(policy), dict(vars(policy))
-    from_new = vars(cls.__new__(cls)).keys()
-    vars(policy).clear()
-    vars(policy).update({name: earlier[name] for name in from_new})
+    return_to_before_init(policy)
+    vars(policy)[_ARGUMENTS] = earlier[_ARGUMENTS]
     _follow(recipe, cls, functools.partial(cls.__init__, policy))
     if "history" in earlier:
         policy.history = earlier["history"]

@@ -1,5 +1,6 @@
 """What files of format 1 leave unsaid."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -7,12 +8,14 @@ from typing import TYPE_CHECKING
 import keras
 
 from kerasrl_cb.compute.private_keras import all_layers, learnable_weights
+from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.config import Setting
 
 if TYPE_CHECKING:
     from kerasrl_cb.policy.policy import Policy
 
 Shapes = list[tuple[int, ...]]
+_SHARED = "shared_object_id"
 _MEMORY = {"use_lstm": False, "lstm_cell_size": 64, "max_seq_len": 16}
 _STOCHASTIC = {"normalize_observations": True, "initial_log_std": -0.5}
 _TWIN_CRITICS = {
@@ -196,3 +199,25 @@ def _may_fit(weights: Sequence[keras.Variable], saved_size: int) -> bool:
         sum(math.prod(w.shape) for w in weights if w.shape or all_ranks) for all_ranks in (0, 1)
     ]
     return any(saved_size % size == 0 if size else not saved_size for size in sizes)
+
+
+def with_shared_layers_marked(config: Json) -> Json:
+    """Keras marked a layer that policies share at each occurrence but the first."""
+    config = copy.deepcopy(config)
+    unmarked: dict[str, dict[str, object]] = {}
+
+    def visit(node: object) -> object:
+        """Gives the node without its marks."""
+        if isinstance(node, list):
+            return list(map(visit, node))
+        if not isinstance(node, dict):
+            return node
+        plain = {key: visit(value) for key, value in node.items() if key != _SHARED}
+        if isinstance(node.get("config"), dict) and "trainable" in node["config"]:
+            first = unmarked.setdefault(repr(plain), node)
+            if _SHARED in node:
+                first.setdefault(_SHARED, node[_SHARED])
+        return plain
+
+    visit(config["policies"])
+    return config

@@ -7,6 +7,7 @@ import keras
 
 from kerasrl_cb.compute.private_keras import all_layers, building_at_once
 from kerasrl_cb.learning.experience import Commit
+from kerasrl_cb.policy import format_1
 from kerasrl_cb.policy.mapping import AgentMapping
 from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
 
@@ -42,6 +43,8 @@ class TeamPersistence:
     @staticmethod
     def from_config(kind: type[_Team], config: Json, custom_objects: Json | None) -> _Team:
         check_format_version(config["format_version"], "The saved policy")
+        if config["format_version"] == 1:
+            config = format_1.with_shared_layers_marked(config)
         with building_at_once():
             policies = {
                 key: keras.saving.deserialize_keras_object(saved, custom_objects)

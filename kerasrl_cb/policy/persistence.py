@@ -224,6 +224,7 @@ class PolicyPersistence:
         check_format_version(version, "The state")
         self.set_spaces(state.get("build_config"))
         policy.builder.require_built()
+        policy.learner.refresh()
         if version == 1:
             format_1.check_inputs_are_alike(policy)
 

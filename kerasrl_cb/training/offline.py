@@ -1,6 +1,7 @@
 """Training on recorded data."""
 
 import functools
+import re
 import time
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 from kerasrl_cb.learning.protocols import Stats
-from kerasrl_cb.networks.inputs import MissingColumnError
+from kerasrl_cb.networks.inputs import MISSING_COLUMN
 from kerasrl_cb.training.protocols import TrainedModel
 from kerasrl_cb.training.recorded_rows import in_policy_terms, lone_policy, open_data
 from kerasrl_cb.training.rounds import Rounds, check_rate_is_on_schedule
@@ -80,8 +81,11 @@ class DataRounds(Rounds):
     def _with_own_loss(self, batch: SampleBatch) -> Stats:
         try:
             return self._policy.learn_on_batch(batch)
-        except MissingColumnError as error:
+        except KeyError as error:
+            # AutoGraph would not pass on an exception class of our own.
+            if not (reason := re.search(rf"{MISSING_COLUMN}.*\.", str(error))):
+                raise
             raise ValueError(
                 f"{type(self._policy).__name__} learns from recorded data with its own loss. "
-                f"{error.args[0]} Add that column to the data, or clone its actions with `rl.BC`."
+                f"{reason[0]} Add that column to the data, or clone its actions with `rl.BC`."
             ) from None

@@ -89,8 +89,14 @@ def test_a_change_in_a_callback_acts_from_the_next_round_and_is_saved(tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"clip_param": 1e-4}, {"grad_clip": 1e-9}, {"vf_loss_coeff": 0.0}, {"num_sgd_iter": 1}]
-    + [{"minibatch_size": 4}, {"max_seq_len": 2}],
+    [
+        {"clip_param": 1e-4},
+        {"grad_clip": 1e-9},
+        {"vf_loss_coeff": 0.0},
+        {"num_sgd_iter": 1},
+        {"minibatch_size": 4},
+        {"max_seq_len": 2},
+    ],
     ids=str,
 )
 def test_compiled_code_follows_as_if_the_policy_had_been_made_so(change):

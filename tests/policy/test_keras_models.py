@@ -168,7 +168,7 @@ def test_thawing_keeps_a_schedule_and_what_is_spared_from_decay(tmp_path):
     policy = small_ppo(Idle, encoder=encoder)
     policy.compile(optimizer, jit_compile=False)
     fit(policy, Counter)
-    encoder.trainable = True
+    encoder.layers[0].trainable = True
     with keras.saving.custom_object_scope({"Idle": Idle}):
         loaded = reloaded(policy, tmp_path)
     for own in (policy, loaded):
