@@ -57,11 +57,15 @@ def masked(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     return logits if mask is None else tf.where(mask, logits, MASKED_LOGIT)
 
 
+def _above_masked(scores: tf.Tensor) -> tf.Tensor:
+    """Finite, too. The ONNX converter turns any other test for NaN into arithmetic."""
+    limit = -MASKED_LOGIT / 10
+    return tf.clip_by_value(tf.where(tf.equal(scores, scores), scores, -limit), -limit, limit)
+
+
 def best_allowed(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     """Each row's highest allowed score. Even among NaNs, the choice is an allowed one."""
-    if mask is not None:
-        floor = MASKED_LOGIT / 10
-        scores = masked(tf.where(scores > floor, scores, floor), mask)
+    scores = scores if mask is None else masked(_above_masked(scores), mask)
     return tf.argmax(scores, axis=1, output_type=tf.int32)
 
 
@@ -125,7 +129,8 @@ class Bernoulli:
     def __init__(self, logits: tf.Tensor, mask: tf.Tensor | None = None) -> None:
         """`mask` has two flags per bit: whether it may be 0, and whether it may be 1."""
         if mask is not None:
-            logits = tf.where(mask[:, ::2], masked(logits, mask[:, 1::2]), -MASKED_LOGIT)
+            logits = masked(_above_masked(logits), mask[:, 1::2])
+            logits = tf.where(mask[:, ::2], logits, -MASKED_LOGIT)
         self.parameters = logits
         self.noise_size = int(logits.shape[1])
         self.log_on, self.log_off = -softplus(-logits), -softplus(logits)

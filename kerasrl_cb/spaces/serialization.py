@@ -7,6 +7,8 @@ from gymnasium import spaces
 
 from kerasrl_cb.spaces.scaled_box import ScaledBox
 
+_BOUNDED = ("bounded_below", "bounded_above")
+
 
 def _bound_to_json(bound: np.ndarray) -> Any:
     values = bound.ravel()
@@ -17,9 +19,7 @@ def _bound_to_json(bound: np.ndarray) -> Any:
 
 
 def _bound_from_json(values: list[Any], shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    has_infinity = any(isinstance(value, str) for value in values)
-    holder = float if has_infinity and np.dtype(dtype).kind == "i" else dtype
-    flat = np.array([float(v) if isinstance(v, str) else v for v in values], holder)
+    flat = np.array([float(v) if isinstance(v, str) else v for v in values], dtype)
     return np.resize(flat, shape)
 
 
@@ -40,11 +40,10 @@ def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, ScaledBox):
         scale = {"center": space.center.tolist(), "radius": space.radius.tolist()}
         return {"type": "ScaledBox", **scale}
-    low, high = space.low, space.high
+    bounds = {"low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
     if space.dtype.kind == "i" and not space.is_bounded():
-        low = np.where(space.bounded_below, low, -np.inf)
-        high = np.where(space.bounded_above, high, np.inf)
-    bounds = {"low": _bound_to_json(low), "high": _bound_to_json(high)}
+        # An infinite bound has become the dtype's limit, which only these flags tell apart.
+        bounds |= {name: _bound_to_json(getattr(space, name)) for name in _BOUNDED}
     return {
         "type": "Box",
         "shape": list(map(int, space.shape)),
@@ -70,5 +69,8 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
         case "Box":
             shape, dtype = tuple(data["shape"]), data["dtype"]
             low, high = (_bound_from_json(data[side], shape, dtype) for side in ("low", "high"))
-            return spaces.Box(low, high, shape, dtype)
+            box = spaces.Box(low, high, shape, dtype)
+            for name in data.keys() & _BOUNDED:
+                setattr(box, name, _bound_from_json(data[name], shape, "bool"))
+            return box
     raise ValueError(f"Unknown kind of space in the saved file: {data['type']!r}")

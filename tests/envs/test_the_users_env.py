@@ -69,7 +69,7 @@ def test_a_change_inside_a_part_that_cannot_be_copied_is_refused():
 
 @pytest.mark.parametrize("kind", ["instance", "function", "vector"])
 def test_validation_normalises_with_trainings_statistics_and_leaves_them(kind):
-    made, seen = [], []
+    made, seen, counts = [], [], []
 
     def make():
         if kind == "vector":
@@ -82,10 +82,13 @@ def test_validation_normalises_with_trainings_statistics_and_leaves_them(kind):
         if worker.in_evaluation:
             seen.append(episode.get_observations()[2].item())
 
-    hook = {"on_episode_end": note}
+    hook = {
+        "on_episode_end": note,
+        "on_evaluate_start": lambda: counts.append(made[0].obs_rms.count),
+    }
     fit(small_ppo(), make if kind == "function" else make(), hook, validation_episodes=3)
     moments = made[0].obs_rms
-    assert moments.count < 26
+    assert [moments.count] == counts
     assert seen == pytest.approx([((2 - moments.mean) / np.sqrt(moments.var)).item()] * 3, abs=1e-4)
 
 

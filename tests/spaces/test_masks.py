@@ -5,6 +5,7 @@ import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
 
 import kerasrl_cb as rl
 from tests.envs_with_known_answers import SCALAR, AnySpaces, Masked
@@ -160,12 +161,20 @@ def test_a_mask_method_in_a_team():
 
 def test_a_minari_datasets_masks_are_obeyed(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env = minari.DataCollector(Masked(in_info=True), record_infos=True)
-    _, info = env.reset(seed=0)
-    for _ in range(4):
-        info = env.step(np.argmax(info["action_mask"]))[4]
+    masks = np.int8([[0, 1, 1, 0], [1, 0, 0, 1], [0, 0, 0, 0]])
+    episode = EpisodeBuffer(
+        observations=np.zeros((3, 1), np.float32),
+        actions=np.array([1, 0]),
+        rewards=[0.0, 0.0],
+        terminations=[False, False],
+        truncations=[False, True],
+        infos={"action_mask": masks},
+    )
+    dataset = minari.create_dataset_from_buffers(
+        "masked-v0", [episode], observation_space=SCALAR, action_space=Masked.action_space
+    )
     policy, batches = small_dqn(), TrainBatches()
-    policy.fit(env.create_dataset("masked-v0"), callbacks=batches.callback, verbose=0)
+    policy.fit(dataset, callbacks=batches.callback, verbose=0)
     (batch,) = batches
     assert (batch["action_mask"].argmax(axis=1) == batch["actions"]).all()
     assert (batch["new_action_mask"].any(axis=1) != batch["truncateds"]).all()

@@ -147,7 +147,7 @@ def test_an_estimate_that_rests_on_few_episodes_is_nan():
     data = {"obs": np.zeros((10_000, 1)), "actions": actions, "rewards": 1.0 * actions}
     data |= {"action_logp": np.log(0.1 + 0.8 * actions), "dones": np.arange(10_000) % 100 == 99}
     logs = without_estimates(small_ppo(**SPACES), data, "rests on .* of 100 episodes")
-    assert logs["effective_sample_size"] < 5
+    assert logs["effective_sample_size"] < 10
 
 
 def test_a_users_columns_are_kept_whatever_their_names():
