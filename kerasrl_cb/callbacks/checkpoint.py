@@ -1,7 +1,7 @@
 """`Checkpoint`, and the state of the callbacks that a checkpoint holds."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ import keras
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
 from kerasrl_cb.compute import private_keras
 from kerasrl_cb.utils import arguments
-from kerasrl_cb.utils.archive import check_saveable, read_archive, write_archive
+from kerasrl_cb.utils.archive import Json, check_saveable, read_archive, write_archive
 from kerasrl_cb.utils.files import PathLike
 
 _MONITOR_STATE = ("best", "wait", "best_epoch", "best_weights", "stopped_epoch", "cooldown_counter")
@@ -53,7 +53,7 @@ def get_callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
     return states
 
 
-def set_callback_states(callbacks: Sequence[Any], states: Mapping[str, Any]) -> None:
+def set_callback_states(callbacks: Sequence[Any], states: Json) -> None:
     for name, callback in _by_name(callbacks).items():
         if name in states and hasattr(callback, "set_state"):
             callback.set_state(states[name])

@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
+from kerasrl_cb.callbacks.protocols import EpisodeView
 
 _SITES_PER_EPISODE = 10
 _MAX_SITES = 50
@@ -29,7 +30,7 @@ class MemoryTrackingCallbacks(DefaultCallbacks):
             tracemalloc.start()
             self._started_tracing = True
 
-    def on_episode_end(self, *, episode: Any, **_: Any) -> None:
+    def on_episode_end(self, *, episode: EpisodeView | Exception, **_: Any) -> None:
         if isinstance(episode, BaseException) or not tracemalloc.is_tracing():
             return
         statistics = tracemalloc.take_snapshot().statistics("lineno")

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
+from kerasrl_cb.callbacks.protocols import PolicyView
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.networks.normalizers import merged_variance
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.utils import arguments
+from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.trees import Tree, tree_get
 
 # Enough for a fast matrix product, and few enough for their distances to stay in the cache.
@@ -106,7 +108,7 @@ class RE3UpdateCallbacks(DefaultCallbacks):
         self,
         *,
         postprocessed_batch: SampleBatch,
-        policies: Mapping[str, Any],
+        policies: Mapping[str, PolicyView],
         policy_id: str,
         **_: Any,
     ) -> None:
@@ -114,7 +116,7 @@ class RE3UpdateCallbacks(DefaultCallbacks):
         postprocessed_batch["obs_embeds"] = self.embed(layout, postprocessed_batch["obs"])
 
     def on_learn_on_batch(  # type: ignore[override]
-        self, *, policy: Any, train_batch: SampleBatch, result: dict[str, Any], **_: Any
+        self, *, policy: PolicyView, train_batch: SampleBatch, result: dict[str, Any], **_: Any
     ) -> None:
         if "obs_embeds" not in train_batch:
             train_batch["obs_embeds"] = self.embed(policy.observation_layout, train_batch["obs"])
@@ -138,5 +140,5 @@ class RE3UpdateCallbacks(DefaultCallbacks):
     def get_state(self) -> dict[str, Any]:
         return {"iteration": self.iteration, "moments": dict(self._moments)}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Json) -> None:
         self.iteration, self._moments = state["iteration"], dict(state["moments"])

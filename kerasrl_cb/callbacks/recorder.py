@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
-from kerasrl_cb.data.multi_agent_batch import policy_batches_of
+from kerasrl_cb.callbacks.protocols import PolicyView, WorkerView
+from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch, policy_batches_of
 from kerasrl_cb.data.recordings import write_samples
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 from kerasrl_cb.utils.files import PathLike, as_file_name
@@ -26,10 +27,12 @@ class SampleRecorder(DefaultCallbacks):
     def __init__(self, directory: PathLike) -> None:
         super().__init__()
         self.directory = Path(directory).resolve()
-        self._held: dict[str, tuple[Any, list[SampleBatch]]] = {}
+        self._held: dict[str, tuple[PolicyView, list[SampleBatch]]] = {}
         self._bytes = 0
 
-    def on_sample_end(self, *, worker: Any, samples: Any, **_: Any) -> None:  # type: ignore[override]
+    def on_sample_end(
+        self, *, worker: WorkerView, samples: SampleBatch | MultiAgentBatch, **_: Any
+    ) -> None:  # type: ignore[override]
         for policy_id, batch in policy_batches_of(samples).items():
             held = self._held.setdefault(policy_id, (worker.get_policy(policy_id), []))[1]
             held.append(batch.copy())

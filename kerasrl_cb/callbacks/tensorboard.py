@@ -1,6 +1,5 @@
 """Writes `hist_data` and `media` beside the scalars of Keras's `TensorBoard` callback."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -8,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasrl_cb.compute import private_keras
+from kerasrl_cb.utils.archive import Json
 
 
 def _as_images(item: Any) -> np.ndarray | None:
@@ -28,7 +28,7 @@ def _as_images(item: Any) -> np.ndarray | None:
 
 
 def write_episode_summaries(
-    callback: keras.callbacks.TensorBoard, result: Mapping[str, Any], epoch: int
+    callback: keras.callbacks.TensorBoard, result: Json, epoch: int
 ) -> None:
     for figures, validation in ((result, False), (result.get("evaluation"), True)):
         if not figures:

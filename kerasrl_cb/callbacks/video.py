@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
+from kerasrl_cb.callbacks.protocols import EpisodeView, WorkerView
+from kerasrl_cb.envs.base import BaseEnv
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike
 
@@ -28,7 +30,7 @@ class VideoRecorder(DefaultCallbacks):
         self._timestep: int | None = None
         self._films: dict[int, tuple[int, list[Any]]] = {}
 
-    def on_episode_start(self, *, worker: Any, episode: Any, **kwargs: Any) -> None:
+    def on_episode_start(self, *, worker: WorkerView, episode: EpisodeView, **kwargs: Any) -> None:
         if not worker.in_evaluation:
             return
         if worker.timestep != self._timestep:
@@ -38,17 +40,25 @@ class VideoRecorder(DefaultCallbacks):
             self._filmed += 1
             self.on_episode_step(episode=episode, **kwargs)
 
-    def on_episode_step(self, *, episode: Any, base_env: Any, env_index: int, **_: Any) -> None:
+    def on_episode_step(
+        self, *, episode: EpisodeView, base_env: BaseEnv, env_index: int, **_: Any
+    ) -> None:
         if episode.episode_id in self._films:
             env = base_env.envs[env_index] if base_env.envs else None
-            if env is None or getattr(env, "render_mode", None) != "rgb_array":
+            if (
+                env is None
+                or not hasattr(env, "render")
+                or getattr(env, "render_mode", None) != "rgb_array"
+            ):
                 raise ValueError(
                     "VideoRecorder needs separate envs that render pictures. Pass "
                     'env_config={"render_mode": "rgb_array"}, or such an env as `validation_env`.'
                 )
             self._films[episode.episode_id][1].append(env.render().copy())
 
-    def on_episode_end(self, *, episode: Any, base_env: Any, env_index: int, **_: Any) -> None:
+    def on_episode_end(
+        self, *, episode: EpisodeView, base_env: BaseEnv, env_index: int, **_: Any
+    ) -> None:
         if film := self._films.pop(getattr(episode, "episode_id", -1), None):
             save_video = arguments.import_extra("gymnasium.utils.save_video", "video").save_video
             metadata = getattr(base_env.envs[env_index], "metadata", {})

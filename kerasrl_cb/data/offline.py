@@ -77,7 +77,7 @@ def _minari_batches(dataset: Any, generator: Generator) -> Iterator[SampleBatch]
         )
 
 
-def _is_batched(columns: Mapping[str, Any], known: tuple[Any, Any] | None) -> bool:
+def _is_batched(columns: Mapping[str, Any], known: tuple[spaces.Space | None, ...] | None) -> bool:
     """Whether a dataset's element is many rows, judged by its shapes."""
     for name in ("rewards", "t"):
         if name in columns:
@@ -95,7 +95,7 @@ def _is_batched(columns: Mapping[str, Any], known: tuple[Any, Any] | None) -> bo
     )
 
 
-def _inferred_spaces(batches: Iterable[SampleBatch]) -> tuple[Any, Any]:
+def _inferred_spaces(batches: Iterable[SampleBatch]) -> tuple[spaces.Space, spaces.Space]:
     """Integers are choices among those seen, from 0 at the latest; floats are unbounded.
 
     Continuous actions are scaled by the range that was seen.
@@ -106,7 +106,7 @@ def _inferred_spaces(batches: Iterable[SampleBatch]) -> tuple[Any, Any]:
         extremes.append(tree_map(lambda x: np.stack([x.min(axis=0), x.max(axis=0)]), pair))
         extremes = [tree_map(lambda *parts: np.concatenate(parts), *extremes)]
 
-    def space_of(seen: Tree, is_action: bool) -> Any:
+    def space_of(seen: Tree, is_action: bool) -> spaces.Space:
         if isinstance(seen, dict):
             return spaces.Dict({key: space_of(item, is_action) for key, item in seen.items()})
         if isinstance(seen, tuple):
@@ -139,8 +139,8 @@ class RecordedData:
         known_spaces: the policy's spaces, if it has any yet.
     """
 
-    def __init__(self, data: Any, known_spaces: tuple[Any, Any] | None) -> None:
-        self.spaces: tuple[Any, ...] | None = None
+    def __init__(self, data: Any, known_spaces: tuple[spaces.Space | None, ...] | None) -> None:
+        self.spaces: tuple[spaces.Space, ...] | None = None
         self.is_endless = False
         self.count: int | None = None
         self._read: Callable[[Generator], Iterable[SampleBatch]]
@@ -165,7 +165,7 @@ class RecordedData:
             batch = SampleBatch(_as_columns(data))
             self._read, self.count = lambda _: [batch], batch.count
 
-    def infer_spaces(self) -> tuple[Any, Any]:
+    def infer_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         if self.is_endless:
             raise ValueError("With an endless dataset, give the policy its two spaces.")
         return _inferred_spaces(self.windows(None))

@@ -11,6 +11,7 @@ from kerasrl_cb.data.priorities import SumTree
 from kerasrl_cb.data.sample_batch import SampleBatch, Seed, blank_rows, is_numeric, object_column
 from kerasrl_cb.data.stores import ArrayStore, FramePool, FrameStore, picture_axes
 from kerasrl_cb.utils import arguments
+from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.trees import Tree, tree_items, tree_leaves, tree_map
 
 # What `_successors` holds for a row without one.
@@ -296,7 +297,7 @@ class ReplayBuffer:
             "max_priority": self._max_priority,
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Json) -> None:
         """Fills a new buffer from `get_state`."""
         if list(state["shape"]) != (own := [self.capacity, self.n_step, self.prioritized]):
             raise ValueError(

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -13,8 +13,14 @@ import numpy as np
 from kerasrl_cb.spaces.layout import FLOAT32_MAX, MASK_KEY, Layout
 
 AGENT_ID = "agent0"
-# A user's env: Gymnasium's, PettingZoo's or RLlib's kind, which share no base or signatures.
-Env = Any
+_Stacked = TypeVar("_Stacked")
+
+
+class Env(Protocol):
+    """A user's env. Gymnasium's, PettingZoo's and RLlib's differ in what these take and give."""
+
+    def reset(self, *args: Any, **kwargs: Any) -> Any: ...
+    def step(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def _with_own_containers(value: Any) -> Any:
@@ -65,10 +71,10 @@ class BaseEnv:
     has_disturbed_training = False
 
     def __init__(
-        self, envs: list[Env], name: str, seed: int, make: Callable[[int], Env] | None
+        self, envs: Sequence[Env], name: str, seed: int, make: Callable[[int], Env] | None
     ) -> None:
         """`make` makes copy i again. It is None for a user's instance, which we never close."""
-        self.envs = envs
+        self.envs = list(envs)
         self.num_envs = len(envs)
         self.name = name
         self.make = make
@@ -80,7 +86,7 @@ class BaseEnv:
         self._seed = seed
         self._unseeded = set(range(self.num_envs))
 
-    def get_sub_environments(self, as_dict: bool = False) -> Any:
+    def get_sub_environments(self, as_dict: bool = False) -> list[Env] | dict[int, Env]:
         return dict(enumerate(self.envs)) if as_dict else self.envs
 
     get_unwrapped = get_sub_environments
@@ -89,6 +95,11 @@ class BaseEnv:
     def outermost(self) -> list[Env]:
         """The objects that the user's id or function gave."""
         return self.envs
+
+    @property
+    def first(self) -> Env:
+        """The first copy, or a vector env that has none to hand out."""
+        return (self.envs or self.outermost)[0]
 
     def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
         """The observation and action space of each agent that is known in advance."""
@@ -114,7 +125,12 @@ class BaseEnv:
         if self.make is not None:
             close_envs(self.envs)
 
-    def checked(self, stack: Callable[[Any], Any], values: Any, sources: Iterable[Any]) -> Any:
+    def checked(
+        self,
+        stack: Callable[[Sequence[Any]], _Stacked],
+        values: Sequence[object],
+        sources: Iterable[object],
+    ) -> _Stacked:
         """`stack(values)`, or an error that says which source gave the bad value."""
         try:
             return stack(values)
@@ -168,7 +184,7 @@ def with_mask(result: Any, method: Callable[[], object]) -> Any:
     return *values, {**info, MASK_KEY: method()}
 
 
-def close_envs(envs: list[Env]) -> None:
+def close_envs(envs: Sequence[Env]) -> None:
     """Closes all, even if one fails."""
     with contextlib.ExitStack() as stack:
         for env in envs:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
@@ -18,11 +19,11 @@ _STATISTICS = ("obs_rms", "return_rms")
 
 def layers_of(env: Env) -> Iterator[Env]:
     """The env's wrappers from the outside in, and then the env itself."""
-    while env is not None:
-        yield env
-        attributes = getattr(env, "__dict__", {})
-        inner = attributes.get("env", attributes.get("aec_env"))
-        env = inner if hasattr(inner, "step") and hasattr(inner, "reset") else None
+    yield env
+    attributes = getattr(env, "__dict__", {})
+    inner = attributes.get("env", attributes.get("aec_env"))
+    if hasattr(inner, "step") and hasattr(inner, "reset"):
+        yield from layers_of(cast(Env, inner))
 
 
 def cores_of(env: Env) -> list[Env]:
@@ -37,14 +38,14 @@ def share_a_core(envs: Sequence[Env]) -> bool:
     return len(set(cores)) < len(cores)
 
 
-def rebuild(kind: type, arguments: dict[str, object]) -> Env:
+def rebuild(kind: type[EzPickle], arguments: dict[str, object]) -> EzPickle:
     """An `EzPickle` env from its constructor's arguments."""
-    env: Env = object.__new__(kind)
+    env = object.__new__(kind)
     env.__setstate__(arguments)
     return env
 
 
-def _is_copyable(value: object, owner: Env) -> bool:
+def _is_copyable(value: object, owner: object) -> bool:
     try:
         copy.deepcopy(value, {id(owner): owner})
     except (TypeError, pickle.PicklingError, ValueError):
@@ -52,7 +53,7 @@ def _is_copyable(value: object, owner: Env) -> bool:
     return True
 
 
-def copyable_attributes(env: Env) -> dict[str, object]:
+def copyable_attributes(env: object) -> dict[str, object]:
     """`EzPickle` alone would keep only the constructor's arguments, and lose all later changes."""
     return {name: value for name, value in vars(env).items() if _is_copyable(value, env)}
 
@@ -72,11 +73,10 @@ def _same_play(first: gym.Env, second: gym.Env) -> bool:
     return True
 
 
-def _check_is_same(original: Env, rebuilt: Env) -> bool:
+def _check_is_same(original: object, rebuilt: object) -> bool:
     """Plays both if a part, such as a physics engine, could only be made anew. Says if it did."""
-    if not isinstance(original, gym.Env) or len(copyable_attributes(original)) == len(
-        vars(original)
-    ):
+    is_whole = len(copyable_attributes(original)) == len(vars(original))
+    if is_whole or not (isinstance(original, gym.Env) and isinstance(rebuilt, gym.Env)):
         return False
     if not _same_play(original, rebuilt):
         raise TypeError("a part of it can only be made anew, and then plays differently")
@@ -102,10 +102,10 @@ def follow_statistics(env: Env, leader: Env) -> None:
     """Has `env`'s normalising wrappers use `leader`'s statistics, and never update them."""
     for own, theirs in zip(layers_of(env), layers_of(leader), strict=False):
         if type(own) is type(theirs) and hasattr(type(own), "update_running_mean"):
-            own.update_running_mean = False
+            setattr(own, "update_running_mean", False)  # noqa: B010
             own.__dict__.update(
                 {name: vars(theirs)[name] for name in _STATISTICS if name in vars(own)}
             )
         elif isinstance(own, VectorEnv) and "envs" in vars(own) and "envs" in vars(theirs):
-            for copy_of_env in own.envs:  # type: ignore[attr-defined]
-                follow_statistics(copy_of_env, theirs.envs[0])
+            for copy_of_env in vars(own)["envs"]:
+                follow_statistics(copy_of_env, vars(theirs)["envs"][0])

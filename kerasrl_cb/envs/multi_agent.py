@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 
@@ -21,6 +21,17 @@ ALL = "__all__"
 ANY_AGENT = None
 _AGENT_LISTS = ("possible_agents", "observation_spaces", "_agent_ids")
 ByAgent = Mapping[Any, Any]
+
+
+class PettingZooEnv(Env, Protocol):
+    """`agent_selection`, `last` and the two tables of rewards are for turn-based envs only."""
+
+    agents: list[Hashable]
+    agent_selection: Hashable
+    rewards: dict[Hashable, float]
+    _cumulative_rewards: dict[Hashable, float]
+
+    def last(self) -> tuple[object, float, bool, bool, dict[str, object]]: ...
 
 
 class AgentSteps(NamedTuple):
@@ -44,7 +55,7 @@ class MalformedOutput(ValueError):
 class DictEnvs(BaseEnv):
     """RLlib-style envs: dicts by agent, with `"__all__"` for the episode's end."""
 
-    def spaces_of(self, agent_id: Hashable) -> tuple[Any, Any] | None:
+    def spaces_of(self, agent_id: Hashable) -> tuple[gym.Space, gym.Space] | None:
         env = self.envs[0]
         pair = []
         for name in ("observation_space", "action_space"):
@@ -55,9 +66,10 @@ class DictEnvs(BaseEnv):
             elif isinstance(space, Mapping) and agent_id in space.keys():  # noqa: SIM118
                 space = space[agent_id]
             pair.append(space)
-        return None if any(space is None for space in pair) else (pair[0], pair[1])
+        observed, acted = pair
+        return None if observed is None or acted is None else (observed, acted)
 
-    def _known_agents(self) -> list[Any]:
+    def _known_agents(self) -> list[Hashable]:
         env = self.envs[0]
         for name in (*_AGENT_LISTS, "agents"):
             if agents := getattr(env, name, None):
@@ -82,7 +94,7 @@ class DictEnvs(BaseEnv):
             )
         return AgentSteps(observations, infos or {})
 
-    def step(self, index: int, actions: dict[Any, Any]) -> AgentSteps:
+    def step(self, index: int, actions: ByAgent) -> AgentSteps:
         result = self.envs[index].step(actions)
         if len(result) not in (4, 5) or not all(isinstance(part, Mapping) for part in result):
             raise MalformedOutput("`step` must return four or five dicts by agent")
@@ -95,14 +107,18 @@ class DictEnvs(BaseEnv):
         ends = self._episode_ends(index, terminated, truncated)
         return AgentSteps(observations, infos, rewards, terminated, truncated, *ends)
 
-    def _episode_ends(self, index: int, terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    def _episode_ends(
+        self, index: int, terminated: ByAgent, truncated: ByAgent
+    ) -> tuple[bool, bool]:
         if ALL not in terminated and ALL not in truncated:
             raise MalformedOutput(f'`step` must say whether the episode is over under "{ALL}"')
         return bool(terminated.get(ALL)), bool(truncated.get(ALL))
 
 
 class _PettingZooEnvs(DictEnvs):
-    def _known_agents(self) -> list[Any]:
+    envs: list[PettingZooEnv]  # type: ignore[assignment]
+
+    def _known_agents(self) -> list[Hashable]:
         known = super()._known_agents()
         if known == [ANY_AGENT]:
             # Without `possible_agents`, only a reset names any.
@@ -114,7 +130,7 @@ class _PettingZooEnvs(DictEnvs):
 class ParallelEnvs(_PettingZooEnvs):
     """PettingZoo's parallel envs: the episode is over when no agent is left."""
 
-    def step(self, index: int, actions: dict[Any, Any]) -> AgentSteps:
+    def step(self, index: int, actions: ByAgent) -> AgentSteps:
         steps = super().step(index, actions)
         live = set(self.envs[index].agents)
         # `agents` has the last word: a wrapper may clear the flags of one that has left.
@@ -122,7 +138,9 @@ class ParallelEnvs(_PettingZooEnvs):
             return steps._replace(terminated={**steps.terminated, **dict.fromkeys(gone, True)})
         return steps
 
-    def _episode_ends(self, index: int, terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    def _episode_ends(
+        self, index: int, terminated: ByAgent, truncated: ByAgent
+    ) -> tuple[bool, bool]:
         over = all(terminated.get(a) or truncated.get(a) for a in self.envs[index].agents)
         return _by_truncation(over, truncated)
 
@@ -143,13 +161,15 @@ class TurnBasedEnvs(_PettingZooEnvs):
         self.envs[index].reset(seed=self.next_seed(index))
         return self._until_next_move(self.envs[index], [], {})
 
-    def step(self, index: int, actions: dict[Any, Any]) -> AgentSteps:
+    def step(self, index: int, actions: ByAgent) -> AgentSteps:
         env = self.envs[index]
         agents, (action,) = list(env.agents), actions.values()
         env.step(action)
         return self._until_next_move(env, agents, {} if self._last_pays else _unaccumulated(env))
 
-    def _until_next_move(self, env: Env, agents: list[Any], rewards: dict[Any, Any]) -> AgentSteps:
+    def _until_next_move(
+        self, env: PettingZooEnv, agents: list[Hashable], rewards: dict[Hashable, float]
+    ) -> AgentSteps:
         observations, infos, terminated, truncated = {}, {}, {}, {}
         move = None
         while remaining := env.agents:
@@ -170,11 +190,11 @@ class TurnBasedEnvs(_PettingZooEnvs):
         terminated |= {a: True for a in agents if a not in staying and a not in terminated}
         if move and not (terminated or rewards):
             return move
-        ends = _by_truncation(move is None, truncated)
-        return AgentSteps(observations, infos, rewards, terminated, truncated, *ends, then=move)
+        over = _by_truncation(move is None, truncated)
+        return AgentSteps(observations, infos, rewards, terminated, truncated, *over, then=move)
 
 
-def _unaccumulated(env: Env) -> dict[Any, Any]:
+def _unaccumulated(env: PettingZooEnv) -> dict[Hashable, float]:
     """The rewards of an env that never adds them up for `last()`, which would always give 0."""
     rewards = env.rewards
     is_lost = any(rewards.values()) and not any(env._cumulative_rewards.values())
@@ -184,7 +204,9 @@ def _unaccumulated(env: Env) -> dict[Any, Any]:
 class OneAgentEnvs(DictEnvs):
     """Gymnasium envs whose one agent is mapped to one of several policies."""
 
-    def _known_agents(self) -> list[Any]:
+    envs: list[gym.Env]  # type: ignore[assignment]
+
+    def _known_agents(self) -> list[Hashable]:
         return [AGENT_ID]
 
     def reset(self, index: int) -> AgentSteps:
@@ -195,7 +217,7 @@ class OneAgentEnvs(DictEnvs):
         observation, info = with_mask(result, method) if (method := mask_method(env)) else result
         return AgentSteps({AGENT_ID: observation}, {AGENT_ID: info})
 
-    def step(self, index: int, actions: dict[Any, Any]) -> AgentSteps:
+    def step(self, index: int, actions: ByAgent) -> AgentSteps:
         result = self.envs[index].step(actions[AGENT_ID])
         if len(result) != 5:
             raise MalformedOutput("`step` must return five values, as in Gymnasium")

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeGuard, cast
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -21,11 +21,11 @@ from kerasrl_cb.envs.vector import VectorEnvs
 from kerasrl_cb.utils.arguments import required_parameters
 
 
-def is_instance(env: Env) -> bool:
+def is_instance(env: object) -> TypeGuard[Env]:
     return not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
 
 
-def _make_from_id(env_id: str, context: EnvContext) -> Any:
+def _make_from_id(env_id: str, context: EnvContext) -> Env:
     try:
         # Our own checks cover every step, and name the step.
         return gym.make(env_id, **{"disable_env_checker": True, **context})
@@ -36,7 +36,7 @@ def _make_from_id(env_id: str, context: EnvContext) -> Any:
         ) from error
 
 
-def _call_factory(factory: Callable[..., Any], context: EnvContext) -> Any:
+def _call_factory(factory: Callable[..., Env], context: EnvContext) -> Env:
     parameters = inspect.signature(factory).parameters
     first = next(iter(parameters.values()), None)
     if first and first.name in required_parameters(factory) and first.kind != first.KEYWORD_ONLY:
@@ -55,7 +55,7 @@ def _name_of(env: Env) -> str:
     return spec_id or type(getattr(env, "unwrapped", env)).__name__
 
 
-def _maker(env: Env, context: EnvContext) -> Callable[[int], Env] | None:
+def _maker(env: object, context: EnvContext) -> Callable[[int], Env] | None:
     if isinstance(env, str):
         return lambda index: _make_from_id(env, context.for_copy(index))
     if is_instance(env):
@@ -88,7 +88,7 @@ def _apart_from(in_use: Sequence[Env], env: Env) -> tuple[Env, bool]:
 
 
 def open_envs(
-    env: Env,
+    env: object,
     num_envs: int | None,
     default_num_envs: int,
     context: EnvContext,
@@ -104,7 +104,7 @@ def open_envs(
         in_use: the training envs, which these must not step.
     """
     make = _maker(env, context)
-    given = make(0) if make else env
+    given = make(0) if make else cast(Env, env)
     first, has_disturbed = _apart_from(in_use, given)
     envs = [first]
     if first is not given:
@@ -113,8 +113,8 @@ def open_envs(
     with contextlib.ExitStack() as on_error:
         if make:
             on_error.callback(close_envs, envs)
-        is_vector = isinstance(envs[0], VectorEnv)
-        while make and not is_vector and len(envs) < (num_envs or default_num_envs):
+        vector = first if isinstance(first, VectorEnv) else None
+        while make and not vector and len(envs) < (num_envs or default_num_envs):
             another = make(len(envs))
             if another is envs[0]:
                 make = None
@@ -125,19 +125,19 @@ def open_envs(
                 f"The copies of {_name_of(first)} all wrap one env, so each would step the others' "
                 "episodes. Make the env inside the function, or pass the env itself."
             )
-        available = envs[0].num_envs if is_vector else len(envs)
+        available = vector.num_envs if vector else len(envs)
         if num_envs not in (None, available):
             raise ValueError(
                 f"num_envs={num_envs}, but this env has {available} and cannot be copied. Leave "
                 "`num_envs` out, or pass an id or a function that makes a new env at each call."
             )
-        if is_vector and maps_agents:
+        if vector and maps_agents:
             raise ValueError(
                 "A `VectorEnv` cannot map its agent to several policies. Pass an id or a "
                 "function that makes one env."
             )
-        if is_vector:
-            opened: BaseEnv = VectorEnvs(envs[0], _name_of(envs[0]), seed, make)
+        if vector:
+            opened: BaseEnv = VectorEnvs(vector, _name_of(envs[0]), seed, make)
         else:
             kind = multi_agent_kind(envs[0]) or (OneAgentEnvs if maps_agents else SingleAgentEnvs)
             opened = kind(envs, _name_of(envs[0]), seed, make)

@@ -16,6 +16,7 @@ from kerasrl_cb.envs.base import (
     reward_array,
     with_mask,
 )
+from kerasrl_cb.envs.vector_infos import Infos
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.spaces.masks import stack_masks
 from kerasrl_cb.utils.trees import Tree
@@ -27,7 +28,7 @@ class Starts(NamedTuple):
     indices: np.ndarray
     observations: Tree
     masks: np.ndarray | None
-    infos: Sequence[dict[str, Any]]
+    infos: Sequence[Infos]
 
 
 class Steps(NamedTuple):
@@ -36,7 +37,7 @@ class Steps(NamedTuple):
     indices: np.ndarray | None
     observations: Tree
     masks: np.ndarray | None
-    infos: Sequence[dict[str, Any]]
+    infos: Sequence[Infos]
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -90,7 +91,7 @@ class SingleAgentEnvs(BaseEnv):
         """Steps the `running` copies, or all. `actions` has a row for every copy."""
         self.steps_taken += 1
         envs, per_env = self.envs, self.actions.unstack(actions)
-        indices: Any = range(self.num_envs) if running is None else running.tolist()
+        indices: Sequence[int] = range(self.num_envs) if running is None else running.tolist()
         results = []
         for index in indices:
             try:
@@ -127,7 +128,7 @@ class SingleAgentEnvs(BaseEnv):
         method = mask_method(self.envs[index])
         return with_mask(result, method) if method else result
 
-    def _masks(self, infos: Sequence[dict[str, Any]], indices: Sequence[int]) -> np.ndarray | None:
+    def _masks(self, infos: Sequence[Infos], indices: Sequence[int]) -> np.ndarray | None:
         if not self._has_masks:
             if not [info for info in infos if info and MASK_KEY in info]:
                 return None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -71,7 +71,7 @@ class VectorEnvs(SingleAgentEnvs):
     def outermost(self) -> list[Env]:
         return [self.vector_env]
 
-    def _sub_environments(self) -> list[Any]:
+    def _sub_environments(self) -> list[Env]:
         return list(getattr(self.vector_env.unwrapped, "envs", []))
 
     def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
@@ -199,7 +199,7 @@ class VectorEnvs(SingleAgentEnvs):
             assert self.make is not None
             with contextlib.suppress(Exception):
                 self.vector_env.close()
-            self._attach(self.make(0))
+            self._attach(cast(VectorEnv, self.make(0)))
             self.envs = self._sub_environments()
             self._seed += self.num_envs
 

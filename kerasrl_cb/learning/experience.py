@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from kerasrl_cb.learning.protocols import Columns, Objective, Stats
 from kerasrl_cb.learning.reward_outliers import RewardOutliers
 from kerasrl_cb.networks.network import HIDDEN_GAIN
 from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.utils.archive import Json
 
 # Learns from one batch, with the hooks and the bookkeeping around it.
 Learn = Callable[[SampleBatch], Stats]
@@ -89,14 +90,14 @@ class Experience(abc.ABC):
         """Columns that the loss reads, and that a hand-made batch may only imply."""
         return {}
 
-    def stage_settings(self, settings: Mapping[str, Any]) -> Commit:
+    def stage_settings(self, settings: Json) -> Commit:
         return lambda: None
 
     def get_state(self) -> dict[str, object]:
         """What only checkpoints hold."""
         return {"largest_rewards": self._outliers.largest}
 
-    def stage_state(self, state: Mapping[str, Any], settings: Mapping[str, Any]) -> Commit:
+    def stage_state(self, state: Json, settings: Json) -> Commit:
         def commit() -> None:
             largest = state.get("largest_rewards")
             self._outliers = RewardOutliers(largest) if largest else RewardOutliers()

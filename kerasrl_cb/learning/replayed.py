@@ -1,13 +1,14 @@
 """`Replayed`: the off-policy kind of experience."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from kerasrl_cb.data.replay import ReplayBuffer
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning.experience import Commit, Experience, Learn, Minibatching
 from kerasrl_cb.learning.protocols import Columns, Objective
 from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.arguments import boolean, count, optional, positive_count
 from kerasrl_cb.utils.config import Setting
 
@@ -50,7 +51,7 @@ class Replayed(Experience):
             self._buffer = self._new_buffer(self._policy.config.snapshot())
         return self._buffer
 
-    def _new_buffer(self, settings: Mapping[str, Any]) -> ReplayBuffer:
+    def _new_buffer(self, settings: Json) -> ReplayBuffer:
         capacity, n_step, gamma, prioritized = (settings[name] for name in _BUFFER_SETTINGS)
         stream = self._policy.run_state.streams["replay"]
         return ReplayBuffer(capacity, n_step, gamma, prioritized, seed=stream)
@@ -125,7 +126,7 @@ class Replayed(Experience):
                     )
                 buffer.update_priorities(batch["batch_indexes"], stats["td_error"])
 
-    def stage_settings(self, settings: Mapping[str, Any]) -> Commit:
+    def stage_settings(self, settings: Json) -> Commit:
         config, buffer = self._policy.config, self._buffer
         changed = {name for name in _BUFFER_SETTINGS if settings[name] != config[name]}
         if buffer is not None and changed - {"gamma"}:
@@ -144,7 +145,7 @@ class Replayed(Experience):
     def get_state(self) -> dict[str, object]:
         return super().get_state() | {"replay": self.buffer.get_state()}
 
-    def stage_state(self, state: Mapping[str, Any], settings: Mapping[str, Any]) -> Commit:
+    def stage_state(self, state: Json, settings: Json) -> Commit:
         buffer, commit_rest = self._new_buffer(settings), super().stage_state(state, settings)
         buffer.set_state(state["replay"])
 

@@ -60,7 +60,7 @@ def masked(logits: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
 def _above_masked(scores: tf.Tensor) -> tf.Tensor:
     """Finite, too. The ONNX converter turns any other test for NaN into arithmetic."""
     limit = -MASKED_LOGIT / 10
-    return tf.clip_by_value(tf.where(tf.equal(scores, scores), scores, -limit), -limit, limit)
+    return tf.clip_by_value(tf.where(tf.not_equal(scores, scores), -limit, scores), -limit, limit)
 
 
 def best_allowed(scores: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:

@@ -1,11 +1,12 @@
 """Which policy plays which agent."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, Self
 
 import keras
 
+from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.utils.arguments import accepted_keywords, required_parameters, suggestion
 
 _OFFERED = ("agent_id", "episode", "worker")
@@ -53,7 +54,11 @@ class AgentMapping:
             )
 
     def __call__(
-        self, agent_id: Any, episode: Any, worker: Any, policy_ids: Collection[str]
+        self,
+        agent_id: Hashable,
+        episode: Episode | None,
+        worker: object,
+        policy_ids: Collection[str],
     ) -> str:
         if callable(self.given):
             offered = dict(zip(_OFFERED, (agent_id, episode, worker), strict=True))

@@ -13,6 +13,7 @@ from kerasrl_cb.learning.experience import Experience, FreshRows
 from kerasrl_cb.learning.replayed import Replayed
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
+from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.arguments import (
     boolean,
     count,
@@ -188,7 +189,7 @@ def settings_to_json(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: convert(name, value) for name, value in config.items()}
 
 
-def settings_from_json(data: Mapping[str, Any]) -> dict[str, Any]:
+def settings_from_json(data: Json) -> dict[str, Any]:
     def convert(name: str, value: Any) -> Any:
         if name == "view_requirements":
             return {key: ViewRequirement(**view) for key, view in value}

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import cloudpickle
 import keras
@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from kerasrl_cb.compute.private_tensorflow import VariableReader, write_variable
+from kerasrl_cb.envs.base import Env
 from kerasrl_cb.envs.copying import copyable_attributes, independent_copy, rebuild
 from kerasrl_cb.sampling.protocols import ActingModel, PolicyHolder, Roster
 from kerasrl_cb.utils.archive import Json
@@ -55,7 +56,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: object) -> object:
         if not isinstance(value, EzPickle):
             return super().reducer_override(value)
-        independent_copy(value)
+        independent_copy(cast(Env, value))
         arguments = type(value), value.__getstate__()
         return rebuild, arguments, copyable_attributes(value), None, None, _set_attributes
 

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
@@ -20,8 +20,10 @@ from kerasrl_cb.remote.worker import (
     packed_options,
 )
 from kerasrl_cb.sampling.options import WorkerOptions
+from kerasrl_cb.sampling.worker import RolloutWorker
 from kerasrl_cb.sampling.worker_set import WorkerSet
 
+_Result = TypeVar("_Result")
 MAX_FAILURES_IN_A_ROW = 3
 # Importing TensorFlow, and a first task's tracing, are not the env's slowness.
 _SECONDS_TO_START, _SECONDS_TO_TRACE = 120.0, 15.0
@@ -186,7 +188,7 @@ class RayWorkerSet(WorkerSet):
             self._run_on_each(RemoteWorker.collect, length, complete_episodes)
         )
 
-    def foreach_worker(self, function: Callable[[Any], Any]) -> list[Any]:
+    def foreach_worker(self, function: Callable[[RolloutWorker], _Result]) -> list[_Result]:
         sent = packed(function, "The function")
         return [function(self._local), *self._run_on_each(RemoteWorker.call_with_worker, sent)]
 
@@ -207,8 +209,8 @@ class RayWorkerSet(WorkerSet):
             metrics.absorb(report)
 
     def map_over_model(
-        self, function: Callable[[Any, Any], Any], items: Iterable[Any]
-    ) -> Iterator[Any]:
+        self, function: Callable[..., _Result], items: Iterable[object]
+    ) -> Iterator[_Result]:
         remaining = iter(items)
         while jobs := [(function, item) for item in itertools.islice(remaining, len(self._actors))]:
             yield from self._run(RemoteWorker.call_with_model, jobs, "offline")

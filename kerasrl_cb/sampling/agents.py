@@ -1,28 +1,32 @@
 """Sampling from multi-agent envs, with one batched call per policy per step."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from kerasrl_cb.data.sample_batch import object_column
 from kerasrl_cb.envs.base import SeveralAgents, reward_array, snapshot
-from kerasrl_cb.envs.multi_agent import ALL, AgentSteps, MalformedOutput
+from kerasrl_cb.envs.multi_agent import ALL, AgentSteps, ByAgent, DictEnvs, MalformedOutput
 from kerasrl_cb.sampling.collector import Track, missing_last_observation, slots_of
-from kerasrl_cb.sampling.episode import AgentHistory, Episode
+from kerasrl_cb.sampling.episode import AgentHistory, Episode, Info
 from kerasrl_cb.sampling.sampler import Sampler
 from kerasrl_cb.spaces.layout import MASK_KEY
 from kerasrl_cb.spaces.masks import stack_masks
 from kerasrl_cb.utils.trees import Tree, tree_rows
+
+if TYPE_CHECKING:
+    from kerasrl_cb.sampling.worker import RolloutWorker
 
 _MAX_REMEMBERED_SPACES = 4096
 
 
 class _Arrival(NamedTuple):
     episode: Episode
-    agent_id: Any
-    observation: Any
-    info: Any
+    agent_id: Hashable
+    observation: Tree
+    info: Info
 
     def __str__(self) -> str:
         return f"{self.episode.env_id}, agent {self.agent_id!r}"
@@ -30,23 +34,25 @@ class _Arrival(NamedTuple):
 
 class _Outcome(NamedTuple):
     track: Track
-    observation: Any
-    info: Any
+    observation: Tree
+    info: Info
     terminated: bool
     truncated: bool
 
 
 class AgentSampler(Sampler):
-    def __init__(self, worker: Any, num_timesteps: int) -> None:
-        super().__init__(worker, worker.base_env.num_envs, num_timesteps)
+    env: DictEnvs
+
+    def __init__(self, worker: "RolloutWorker", env: DictEnvs, num_timesteps: int) -> None:
+        super().__init__(worker, env, num_timesteps)
         # All by policy: who acts next, and what the envs have said that is not yet stored.
         self._ready: dict[str, list[Track]] = defaultdict(list)
         self._arrivals: dict[str, list[_Arrival]] = defaultdict(list)
         self._outcomes: dict[str, list[_Outcome]] = defaultdict(list)
         self._masked: set[str] = set()
-        self._fitting_spaces: dict[tuple[Any, ...], Any] = {}
+        self._fitting_spaces: dict[Hashable, object] = {}
 
-    def _choose_policy(self, agent_id: Any, episode: Episode) -> str:
+    def _choose_policy(self, agent_id: Hashable, episode: Episode) -> str:
         policy_id = self.worker.model.roster.policy_id_for(agent_id, episode, self.worker)
         spaces = self.env.spaces_of(agent_id)
         if spaces and (key := (policy_id, *map(id, spaces))) not in self._fitting_spaces:
@@ -59,7 +65,13 @@ class AgentSampler(Sampler):
             self._fitting_spaces[key] = spaces
         return policy_id
 
-    def _ask_env(self, faults: dict[int, Exception], call: Any, index: int, *given: Any) -> Any:
+    def _ask_env(
+        self,
+        faults: dict[int, Exception],
+        call: Callable[..., AgentSteps],
+        index: int,
+        *given: object,
+    ) -> AgentSteps | None:
         try:
             return call(index, *given)
         except SeveralAgents:
@@ -86,8 +98,8 @@ class AgentSampler(Sampler):
             self.fire("on_episode_start", episode.env_id, episode)
         self.handle_faults(faults)
 
-    def _act(self) -> dict[int, dict[Any, Any]]:
-        actions: dict[int, dict[Any, Any]] = defaultdict(dict)
+    def _act(self) -> dict[int, dict[Hashable, Tree]]:
+        actions: dict[int, dict[Hashable, Tree]] = defaultdict(dict)
         ready, self._ready = self._ready, defaultdict(list)
         for policy_id, waiting in ready.items():
             if not (tracks := [track for track in waiting if track.stop is None]):
@@ -169,7 +181,7 @@ class AgentSampler(Sampler):
             self._digest(episode, result.then)
 
     def _ends_of_unmarked(
-        self, track: Track, observation: Any, result: AgentSteps
+        self, track: Track, observation: Tree, result: AgentSteps
     ) -> tuple[bool, bool]:
         if self.worker.no_done_at_end:
             return False, True
@@ -177,7 +189,7 @@ class AgentSampler(Sampler):
             raise missing_last_observation(track)
         return bool(result.all_terminated), bool(result.all_truncated)
 
-    def _pay(self, episode: Episode, live: dict[Any, Track], rewards: Any) -> None:
+    def _pay(self, episode: Episode, live: dict[Hashable, Track], rewards: ByAgent) -> None:
         """Reward that arrives while an agent waits belongs to its last action."""
         if not rewards:
             return
@@ -229,7 +241,11 @@ class AgentSampler(Sampler):
             history.done = track.stop is not None
 
     def _stack(
-        self, policy_id: str, observations: Any, infos: Any, sources: Any
+        self,
+        policy_id: str,
+        observations: Sequence[Tree],
+        infos: Sequence[Info],
+        sources: Sequence[object],
     ) -> tuple[Tree, np.ndarray | None]:
         policy = self.policy_map[policy_id]
         stacked = self.env.checked(policy.observation_layout.stack, observations, sources)

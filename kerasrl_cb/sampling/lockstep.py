@@ -1,24 +1,29 @@
 """Sampling from single-agent envs: copy i keeps slot i, and no step loops over them unwatched."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, object_column
 from kerasrl_cb.envs.base import AGENT_ID, snapshot
-from kerasrl_cb.envs.single_agent import Steps
+from kerasrl_cb.envs.single_agent import SingleAgentEnvs, Steps
 from kerasrl_cb.sampling.buffers import ID_COLUMNS
-from kerasrl_cb.sampling.episode import AgentHistory
+from kerasrl_cb.sampling.episode import AgentHistory, Info
 from kerasrl_cb.sampling.sampler import Sampler
 from kerasrl_cb.utils.trees import Tree, tree_rows
+
+if TYPE_CHECKING:
+    from kerasrl_cb.sampling.worker import RolloutWorker
 
 _FEW_ENVS = 64
 
 
 class LockstepSampler(Sampler):
-    def __init__(self, worker: Any, num_timesteps: int) -> None:
-        count = worker.base_env.num_envs
-        super().__init__(worker, count, num_timesteps)
+    env: SingleAgentEnvs
+
+    def __init__(self, worker: "RolloutWorker", env: SingleAgentEnvs, num_timesteps: int) -> None:
+        super().__init__(worker, env, num_timesteps)
+        count = env.num_envs
         self.policy = self.policy_map[DEFAULT_POLICY_ID]
         self.buffers = self.collector.buffers_of(DEFAULT_POLICY_ID)
         # A policy cloned from bare arrays does not know the env's bounds.
@@ -119,7 +124,7 @@ class LockstepSampler(Sampler):
             every = np.arange(len(ended)) if slots is None else slots
             self._end(every[ended], every[ended & ~steps.terminated])
 
-    def _update_episodes(self, steps: Steps, outputs: dict[str, Tree], infos: list[Any]) -> None:
+    def _update_episodes(self, steps: Steps, outputs: dict[str, Tree], infos: list[Info]) -> None:
         indices = range(len(infos)) if steps.indices is None else steps.indices.tolist()
         outcomes = (steps.rewards.tolist(), steps.terminated.tolist(), steps.truncated.tolist())
         for row, (index, reward, terminated, truncated) in enumerate(

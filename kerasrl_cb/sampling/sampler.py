@@ -2,17 +2,21 @@
 
 import itertools
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.callbacks.metrics import EpisodeSummary
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
+from kerasrl_cb.envs.base import BaseEnv
 from kerasrl_cb.sampling.collector import BatchedCollector
 from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.utils.overrides import is_stock
+
+if TYPE_CHECKING:
+    from kerasrl_cb.sampling.worker import RolloutWorker
 
 _logger = logging.getLogger(__name__)
 
@@ -25,11 +29,13 @@ _EPISODE_HOOKS = ("on_episode_created", "on_episode_start", "on_episode_step", "
 
 
 class Sampler:
-    def __init__(self, worker: Any, num_slots: int, num_timesteps: int) -> None:
+    def __init__(self, worker: "RolloutWorker", env: BaseEnv, num_timesteps: int) -> None:
         self.worker = worker
-        self.env = worker.base_env
+        self.env = env
         self.policy_map = worker.policy_map
-        self.collector = BatchedCollector(self.policy_map, worker.hooks, num_slots, num_timesteps)
+        self.collector = BatchedCollector(
+            self.policy_map, worker.hooks, env.num_envs, num_timesteps
+        )
         self.collector.hook_arguments = {"worker": worker, "metrics_logger": worker.metrics_logger}
         self.tally = self.collector.tally
         self.explore = True
@@ -105,7 +111,7 @@ class Sampler:
             self._play_until(lambda: self._num_finished > finished_before)
         return self.collector.release(finished_only=complete_episodes)
 
-    def evaluate(self, num_episodes: int, keep: Callable[[MultiAgentBatch], Any] | None) -> None:
+    def evaluate(self, num_episodes: int, keep: Callable[[MultiAgentBatch], object] | None) -> None:
         """Shares the episodes evenly among the envs, since the first to end are the short ones."""
         self._prepare(keeps_rows=keep is not None)
         share, extra = divmod(num_episodes, self.env.num_envs)
@@ -138,12 +144,17 @@ class Sampler:
         # Below 2**53, an id survives a trip through a float.
         return (self.worker.stream("episodes").random(count) * 2**53).astype(np.int64)
 
-    def create_episode(self, index: int, episode_id: int, choose_policy: Any = None) -> Episode:
+    def create_episode(
+        self,
+        index: int,
+        episode_id: int,
+        choose_policy: Callable[[Hashable, Episode], str] | None = None,
+    ) -> Episode:
         episode = self.episodes[index] = Episode(episode_id, index, self.policy_map, choose_policy)
         self.fire("on_episode_created", index, episode)
         return episode
 
-    def fire(self, name: str, index: int, episode: Any) -> None:
+    def fire(self, name: str, index: int, episode: Episode | Exception) -> None:
         if name in self.hooks and index not in self.muted:
             arguments = {**self.worker.episode_arguments, "episode": episode, "env_index": index}
             if name == "on_episode_end":
@@ -209,5 +220,5 @@ class Sampler:
         self.env.remake(index)
         self.worker.announce_sub_environment(index)
 
-    def blocked_agent(self, source: Any) -> ValueError:
+    def blocked_agent(self, source: object) -> ValueError:
         return self.env.bad_output("`action_mask` allows nothing to an agent that must act", source)

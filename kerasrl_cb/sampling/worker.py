@@ -11,7 +11,7 @@ from kerasrl_cb.callbacks.hooks import WORKER_HOOKS
 from kerasrl_cb.callbacks.metrics import MetricsLogger, MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch, policy_batches_of
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
-from kerasrl_cb.envs.base import EnvContext, SeveralAgents
+from kerasrl_cb.envs.base import BaseEnv, Env, EnvContext, SeveralAgents
 from kerasrl_cb.envs.copying import follow_statistics
 from kerasrl_cb.envs.multi_agent import DictEnvs
 from kerasrl_cb.envs.opening import open_envs
@@ -20,12 +20,13 @@ from kerasrl_cb.sampling.agents import AgentSampler
 from kerasrl_cb.sampling.edits import RewardWatch
 from kerasrl_cb.sampling.lockstep import LockstepSampler
 from kerasrl_cb.sampling.options import WorkerOptions
-from kerasrl_cb.sampling.protocols import PolicyHolder
+from kerasrl_cb.sampling.protocols import ActingModel, PolicyHolder
 from kerasrl_cb.sampling.sampler import Sampler
 from kerasrl_cb.utils.arguments import suggestion
 from kerasrl_cb.utils.random import RandomStreams
 
 _Policy = TypeVar("_Policy")
+_Result = TypeVar("_Result")
 _BATCH_HOOKS = ("on_postprocess_trajectory", "on_sample_end")
 _FIRST_BUFFER_LENGTH = 64
 
@@ -67,7 +68,8 @@ class RolloutWorker:
         beside: "RolloutWorker | None" = None,
     ) -> None:
         """An evaluation worker is made `beside` the one that samples for training."""
-        self._trainer = beside if beside and beside.base_env else None
+        self._trainer = beside
+        self._training_envs = beside.base_env if beside else None
         self.model, self.options = model, options
         self.config = self.policy_config = config
         self.policy_map = model.roster.policies
@@ -86,7 +88,7 @@ class RolloutWorker:
         names = [n for n in WORKER_HOOKS if not (self.in_evaluation and n in _BATCH_HOOKS)]
         self.hooks = Hooks(callbacks, names)
         self._sampler: Sampler | None = None
-        self.base_env: Any = None
+        self.base_env: BaseEnv | None = None
         if options.env is not None:
             self._open()
 
@@ -99,7 +101,7 @@ class RolloutWorker:
             self.env_context,
             int(self.stream("envs").integers(2**30)),
             maps_agents=self.model.roster.maps_agents,
-            in_use=self._trainer.base_env.outermost if self._trainer else (),
+            in_use=self._training_envs.outermost if self._training_envs else (),
         )
         if self._trainer and self.base_env.has_disturbed_training and self._trainer.has_sampled:
             self._trainer.forget_episodes()
@@ -137,7 +139,7 @@ class RolloutWorker:
         self.hooks.fire(name, {**arguments, "metrics_logger": self.metrics_logger})
 
     def announce_sub_environment(self, index: int) -> None:
-        for env in self.base_env.envs[index : index + 1]:
+        for env in self.base_env.envs[index : index + 1] if self.base_env else ():
             context = self.env_context.for_copy(index)
             self._fire(
                 "on_sub_environment_created", worker=self, sub_environment=env, env_context=context
@@ -148,10 +150,11 @@ class RolloutWorker:
         return self._streams[f"evaluation {purpose}" if self.in_evaluation else purpose]
 
     def _new_sampler(self, num_timesteps: int) -> Sampler:
-        if self.base_env is None:
-            raise RuntimeError("This worker has no env: the run samples elsewhere, or not at all.")
-        is_lockstep = isinstance(self.base_env, SingleAgentEnvs)
-        return (LockstepSampler if is_lockstep else AgentSampler)(self, num_timesteps)
+        if isinstance(self.base_env, SingleAgentEnvs):
+            return LockstepSampler(self, self.base_env, num_timesteps)
+        if isinstance(self.base_env, DictEnvs):
+            return AgentSampler(self, self.base_env, num_timesteps)
+        raise RuntimeError("This worker has no env: the run samples elsewhere, or not at all.")
 
     def forget_episodes(self) -> None:
         """Episodes in progress are dropped, and the next sample starts new ones."""
@@ -164,7 +167,7 @@ class RolloutWorker:
         try:
             samples = self._sampler.sample(length, complete_episodes=complete_episodes)
         except SeveralAgents:
-            self._reopen_for_agents()
+            self._reopen_for_agents(self._sampler.env)
             return self.collect(length, complete_episodes)
         return self._after_sampling(samples, self.hooks)
 
@@ -202,17 +205,16 @@ class RolloutWorker:
         sampler = self._new_sampler(_FIRST_BUFFER_LENGTH)
         self.explores = sampler.explore = explore
         keep = (lambda batch: self._after_sampling(batch, Hooks(recorders))) if recorders else None
-        if self._trainer and self.options.is_training_env:
-            for env in self.base_env.outermost:
-                follow_statistics(env, self._trainer.base_env.outermost[0])
+        if self._training_envs and self.options.is_training_env:
+            for env in sampler.env.outermost:
+                follow_statistics(env, self._training_envs.outermost[0])
         try:
             sampler.evaluate(num_episodes, keep)
         except SeveralAgents:
-            self._reopen_for_agents()
+            self._reopen_for_agents(sampler.env)
             self.evaluate(metrics, num_episodes, explore, records)
 
-    def _reopen_for_agents(self) -> None:
-        opened = self.base_env
+    def _reopen_for_agents(self, opened: BaseEnv) -> None:
         self.base_env = DictEnvs(opened.envs, opened.name, 0, opened.make)
         self.episode_arguments |= {"base_env": self.base_env, "env": self.base_env}
         self.forget_episodes()
@@ -226,23 +228,21 @@ class RolloutWorker:
             self.base_env.close()
 
     @property
-    def env(self) -> Any:
+    def env(self) -> Env | None:
         """The first copy of the env, or a vector env that has none to hand out."""
-        if self.base_env is None:
-            return None
-        return self.base_env.envs[0] if self.base_env.envs else self.base_env.vector_env
+        return self.base_env.first if self.base_env else None
 
     @property
     def timestep(self) -> int:
         return self.model.run_state.clocks.timestep
 
-    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> ActingModel:
         return find_policy(self.policy_map, policy_id)
 
-    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+    def foreach_env(self, function: Callable[[Any], _Result]) -> list[_Result]:
         return [function(env) for env in (self.base_env.envs if self.base_env else ())]
 
-    def foreach_policy(self, function: Callable[[Any, str], Any]) -> list[Any]:
+    def foreach_policy(self, function: Callable[[Any, str], _Result]) -> list[_Result]:
         return [function(policy, policy_id) for policy_id, policy in self.policy_map.items()]
 
     def set_policy_mapping_fn(self, policy_mapping_fn: Any) -> None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.sampling.options import WorkerOptions
 from kerasrl_cb.sampling.protocols import PolicyHolder
 from kerasrl_cb.sampling.worker import RolloutWorker, round_shape
+
+_Result = TypeVar("_Result")
 
 
 class WorkerSet:
@@ -39,18 +41,18 @@ class WorkerSet:
     def local_worker(self) -> RolloutWorker:
         return self._local
 
-    def foreach_worker(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
+    def foreach_worker(self, function: Callable[[RolloutWorker], _Result]) -> list[_Result]:
         """The local worker's result first, then each remote worker's."""
         return [function(self._local)]
 
-    def foreach_env_runner(self, function: Callable[[RolloutWorker], Any]) -> list[Any]:
+    def foreach_env_runner(self, function: Callable[[RolloutWorker], _Result]) -> list[_Result]:
         return self.foreach_worker(function)
 
-    def foreach_env(self, function: Callable[[Any], Any]) -> list[list[Any]]:
+    def foreach_env(self, function: Callable[[Any], _Result]) -> list[list[_Result]]:
         """A list of results per worker."""
         return self.foreach_worker(lambda worker: worker.foreach_env(function))
 
-    def foreach_policy(self, function: Callable[[Any, str], Any]) -> list[Any]:
+    def foreach_policy(self, function: Callable[[Any, str], _Result]) -> list[_Result]:
         results = self.foreach_worker(lambda worker: worker.foreach_policy(function))
         return [result for own in results for result in own]
 
@@ -83,8 +85,8 @@ class WorkerSet:
         self._evaluator.evaluate(metrics, num_episodes, explore, records)
 
     def map_over_model(
-        self, function: Callable[[Any, Any], Any], items: Iterable[Any]
-    ) -> Iterator[Any]:
+        self, function: Callable[..., _Result], items: Iterable[object]
+    ) -> Iterator[_Result]:
         """`function(model, item)` for each item, in order."""
         return (function(self._local.model, item) for item in items)
 

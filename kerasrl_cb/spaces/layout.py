@@ -89,7 +89,7 @@ class Leaf:
         high = np.where(self.bounded, self.high, 1.0).astype(float)
         return (high + low) / 2, (high - low) / 2
 
-    def batch(self, values: Any) -> np.ndarray:
+    def batch(self, values: Tree) -> np.ndarray:
         """A checked copy of a batch of values, in the space's dtype."""
         try:
             array = np.array(values)
@@ -136,7 +136,7 @@ class Leaf:
                     f"{self.name} holds {array[outside][0]}, outside its space {self.space}"
                 )
 
-    def rows(self, array: np.ndarray) -> list[Any]:
+    def rows(self, array: np.ndarray) -> list[Tree]:
         # Left to itself, an array's iterator ends on an exception that costs more than its rows.
         rows = itertools.islice(array.copy(), len(array))
         # A scalar Box does not contain NumPy's scalars.
@@ -195,7 +195,7 @@ class Layout:
         self.is_flat = isinstance(self.tree, Leaf)
         self.has_mask = isinstance(self.tree, dict) and MASK_KEY in self.tree
 
-    def _parts(self, values: Sequence[Tree], leaf: Leaf) -> Sequence[Any]:
+    def _parts(self, values: Sequence[Tree], leaf: Leaf) -> Sequence[Tree]:
         try:
             for key in leaf.path:
                 values = [value[key] for value in values]
@@ -203,26 +203,26 @@ class Layout:
             raise ValueError(f"{leaf.name} is missing; the space is {self.space}") from None
         return values
 
-    def stack(self, values: Sequence[Any]) -> Tree:
+    def stack(self, values: Sequence[Tree]) -> Tree:
         """Single values as one checked batch."""
         if self.is_flat:
             return self.tree.batch(values)
         return tree_like(self.tree, [leaf.batch(self._parts(values, leaf)) for leaf in self.leaves])
 
-    def batch(self, values: Any) -> Tree:
+    def batch(self, values: Tree) -> Tree:
         """A checked copy of a batch, given as a tree of arrays or a list of single values."""
         if self.is_flat or self._is_list_of_values(values):
             return self.stack(values)
         return tree_map(lambda leaf: leaf.batch(self._parts([values], leaf)[0]), self.tree)
 
-    def _is_list_of_values(self, values: Any) -> bool:
+    def _is_list_of_values(self, values: Tree) -> bool:
         if isinstance(self.tree, dict):
             return isinstance(values, list | tuple | np.ndarray)
         if isinstance(values, list):
             return len(values) != len(self.tree) or isinstance(values[0], tuple)
         return isinstance(values, np.ndarray)
 
-    def unstack(self, batch: Tree) -> list[Any]:
+    def unstack(self, batch: Tree) -> list[Tree]:
         """A batch as single values that an env may keep or change."""
         if self.is_flat:
             return self.tree.rows(batch)

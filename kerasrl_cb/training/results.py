@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kerasrl_cb.callbacks.metrics import EpisodeSummary, MetricsStore, reduce_numbers
+from kerasrl_cb.utils.archive import Json
 
 Logs = dict[str, float]
 # RLlib's nested figures, to which hooks may add anything.
@@ -39,7 +40,7 @@ def headline_figures(episodes: Sequence[EpisodeSummary]) -> Logs:
     return figures | {"episode_len_mean": reduce_numbers("mean", [e.length for e in episodes])}
 
 
-def episode_figures(store: MetricsStore) -> dict[str, Any]:
+def episode_figures(store: MetricsStore) -> Result:
     """The part of a result that training and evaluation share."""
     episodes = store.episodes()
     headline = headline_figures(episodes)
@@ -77,9 +78,9 @@ def episode_figures(store: MetricsStore) -> dict[str, Any]:
     }
 
 
-def mean_of_rounds(rounds: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def mean_of_rounds(rounds: Sequence[Json]) -> Result:
     """Means of numbers, but the sum of skips, and the latest of coefficients and of the rest."""
-    merged: dict[str, Any] = {}
+    merged: Result = {}
     for name in {name: None for stats in rounds for name in stats}:
         values = [stats[name] for stats in rounds if name in stats]
         if name == "skipped_updates":
@@ -107,7 +108,7 @@ def _numbers_in(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", number
 
 
-def learner_logs(stats_by_policy: Mapping[str, Mapping[str, Any]], prefixed: bool) -> Logs:
+def learner_logs(stats_by_policy: Mapping[str, Json], prefixed: bool) -> Logs:
     """With several policies, `loss` is the sum of theirs, so that `TerminateOnNaN` sees any NaN."""
     logs: Logs = {}
     for policy_id, stats in stats_by_policy.items():
@@ -119,7 +120,7 @@ def learner_logs(stats_by_policy: Mapping[str, Mapping[str, Any]], prefixed: boo
     return logs
 
 
-def logs_of(result: Mapping[str, Any], unedited: Mapping[str, float], prefixed: bool) -> Logs:
+def logs_of(result: Json, unedited: Mapping[str, float], prefixed: bool) -> Logs:
     """`unedited` is `result["env_runners"]` from before the hooks, which may change either name."""
     runners = result.get("env_runners", {})
     logs: Logs = {}

@@ -1,9 +1,8 @@
 """`RunState`: a policy's clocks and random streams."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
+from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.random import RandomStreams
 
 
@@ -53,7 +52,7 @@ class RunState:
             "spaces_are_guessed": self.spaces_are_guessed,
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Json) -> None:
         self.clocks = Clocks(**state["counters"])
         self.streams.set_state(state["streams"])
         self.has_seen_info_mask = state["needs_info_mask"]
