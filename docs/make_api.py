@@ -3,36 +3,41 @@
 import inspect
 import re
 from pathlib import Path
+from types import FunctionType
 
 import kerasrl_cb as rl
 from kerasrl_cb.policy.settings import declared_settings
 
-ALGORITHMS = [rl.PPO, rl.A2C, rl.PG, rl.DQN, rl.SAC, rl.TD3, rl.BC]
+EXPORTED = [
+    getattr(module, name) for module in (rl, rl.mixins, rl.callbacks) for name in module.__all__
+] + [rl.schedules.PiecewiseSchedule]
+ITEMS = list(dict.fromkeys(item for item in EXPORTED if callable(item)))
+ALGORITHMS = [
+    item
+    for item in ITEMS
+    if inspect.isclass(item)
+    and issubclass(item, rl.Policy)
+    and item.compute_loss is not rl.Policy.compute_loss
+]
+# By the module that defines an item; the first match counts.
 SECTIONS = {
-    "Policies": [rl.Policy, *ALGORITHMS, rl.RandomPolicy, rl.MultiAgentPolicy, rl.Algorithm],
-    "Writing an algorithm": [
-        rl.Setting,
-        rl.Inputs,
-        rl.schedules.PiecewiseSchedule,
-        *(getattr(rl.mixins, name) for name in rl.mixins.__all__),
-    ],
-    "Data": [
-        *(rl.SampleBatch, rl.MultiAgentBatch, rl.ViewRequirement, rl.SampleCollector),
-        *(rl.ReplayBuffer, rl.compute_advantages, rl.load_samples),
-    ],
-    "Callbacks": [
-        *dict.fromkeys(getattr(rl.callbacks, name) for name in rl.callbacks.__all__),
-        *(rl.Episode, rl.RolloutWorker, rl.EnvContext, rl.plot_history),
-    ],
+    "Writing an algorithm": ("policy.mixins", "learning", "networks", "utils"),
+    "Policies": ("policy", "algorithms", "training.algorithm"),
+    "Data": ("data", "sampling.sample_collector"),
+    "Callbacks": ("",),
 }
-# A policy has many more public names, which the training loop uses.
-POLICY_METHODS = """
-    fit evaluate predict compile compute_actions compute_single_action
-    compute_actions_from_input_dict get_initial_state learn_on_batch postprocess_trajectory
-    on_global_var_update save save_weights load_weights get_state set_state export build_networks
-    make_network make_distribution action_distribution compute_loss train_step minimize td_targets
-    loss_noise after_learn add_scalar
-""".split()  # noqa: SIM905
+
+
+def section_of(item) -> str:
+    module = item.__module__.removeprefix("kerasrl_cb.")
+    return next(title for title, prefixes in SECTIONS.items() if module.startswith(prefixes))
+
+
+def members(cls) -> dict:
+    """Its own, and those of the bases that have no entry, unless a listed base shares them."""
+    covered = {base for other in cls.__mro__[1:] if other in ITEMS for base in other.__mro__}
+    own = [b for b in cls.__mro__ if b not in covered and b.__module__.startswith("kerasrl_cb")]
+    return {name: member for base in own[::-1] for name, member in vars(base).items()}
 
 
 def prose(documented) -> str:
@@ -57,17 +62,16 @@ def describe(item) -> list[str]:
     parts = [f"### {item.__name__}"]
     parts += [f"`{call(item.__name__, item.__init__ if is_class else item)}`"] * takes_arguments
     parts.append(prose(item))
-    names = (
-        POLICY_METHODS
-        if item is rl.Policy
-        else vars(item)
-        if is_class and item not in ALGORITHMS
-        else ()
-    )
-    for name in names:
-        method = getattr(item, name, None)
-        if inspect.isfunction(method) and method.__doc__ and not name.startswith("_"):
-            parts += [f"**`{call(name, method)}`**", prose(method)]
+    named = members(item).items() if is_class and item not in ALGORITHMS else ()
+    for name, member in named:
+        if (
+            name.startswith("_")
+            or not isinstance(member, property | FunctionType)
+            or not member.__doc__
+        ):
+            continue
+        heading = name if isinstance(member, property) else call(name, member)
+        parts += [f"**`{heading}`**", prose(member)]
     return parts
 
 
@@ -96,7 +100,8 @@ def reference() -> str:
         "## Settings",
         settings_table(),
     ]
-    for title, items in SECTIONS.items():
+    for title in sorted(SECTIONS, key=lambda title: title != "Policies"):
+        items = [item for item in ITEMS if section_of(item) == title]
         parts += [f"## {title}", *(part for item in items for part in describe(item))]
     return "\n\n".join(parts) + "\n"
 

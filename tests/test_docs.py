@@ -5,11 +5,12 @@ import importlib
 import pkgutil
 import re
 
+import keras
 import pytest
 
 import kerasrl_cb
 from docs.make_api import reference
-from tests.support import ROOT
+from tests.support import ROOT, SPACES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -42,3 +43,12 @@ def test_the_reference_is_up_to_date():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_autocomplete_on_a_policy_shows_only_documented_names():
+    plain = keras.Sequential()
+    plain.compile()
+    names = set(dir(kerasrl_cb.PPO(**SPACES))) - {*dir(plain), *dir(keras.Model)}
+    public, text = {name for name in names if not name.startswith("_")}, reference()
+    assert len(public) <= 60
+    assert [name for name in public if not re.search(rf"(\*\*|- )`{name}[`(]", text)] == []

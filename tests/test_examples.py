@@ -1,4 +1,4 @@
-"""Runs every example at a small size."""
+"""Runs every example, for long enough that a policy which learned nothing would fail."""
 
 import importlib
 import inspect
@@ -7,25 +7,44 @@ import pytest
 
 from tests.support import ROOT
 
-# By example: arguments besides the common small ones, and a check of what it returns.
+# An untrained policy scores about 22 on CartPole, -1,200 on Pendulum and -79 on simple_spread. It
+# moves MountainCar over 0.3 of its track, and wins 44% at tic-tac-toe.
+SHORT = {"epochs": 2, "steps_per_epoch": 8000}
+ONE_ROUND = {"epochs": 1, "steps_per_epoch": 1}
+# By example: its arguments, and a check of what it returns.
 EXAMPLES = {
-    "quickstart": ({}, lambda steps: steps >= 8),
-    "custom_metrics": ({}, lambda angle: 0 < angle < 0.21),
-    "custom_metrics_dict": ({}, lambda batches: batches == 1),
-    "both_callback_kinds": ({}, lambda timestep: timestep == 2048),
-    "curriculum": ({"threshold": 0}, lambda length: length == 0.35),
-    "re3": ({}, lambda result: result["return"] == -200),
-    "shared_policy": ({}, lambda total: -300 < total < 0),
-    "self_play": ({"epochs": 2, "every": 1, "games": 20}, lambda s: s["win"] > 0 == s["illegal"]),
-    "centralized_critic": ({"fragment": 10}, lambda loss: 0 < loss < 100),
-    "lstm": ({}, lambda steps: steps >= 8),
-    "frame_stacking": ({}, lambda steps: steps >= 8),
-    "custom_algorithm": ({"steps_per_epoch": 10_000}, lambda steps: steps > 50),
-    "own_loop": ({"rounds": 2, "steps_per_round": 128}, lambda steps: steps >= 8),
-    "resume": ({"steps_per_epoch": 8}, lambda timestep: timestep == 8),
-    "export_and_serve": ({}, lambda difference: difference < 1e-5),
-    "record_clone_finetune": ({"episodes": 2}, lambda scores: min(scores.values()) >= 8),
-    "tuning": ({"trials": 2}, lambda score: -500 <= score < 0),
+    "quickstart": (SHORT, lambda r: r["training"] > 50 and r["exported"] > 100),
+    "custom_metrics": (ONE_ROUND, lambda r: 0 < r["pole_angle_mean"] < 0.21 and r["falls"] > 50),
+    "custom_metrics_dict": (
+        ONE_ROUND,
+        lambda r: r["callback_ok"] and r["custom_metrics"]["num_batches_min"] == 1,
+    ),
+    "both_callback_kinds": (SHORT, lambda steps: steps > 60),
+    "curriculum": (SHORT | {"threshold": 50}, lambda length: length < 0.5),
+    "re3": (SHORT | {"epochs": 3}, lambda r: r["range"] > 0.7),
+    "shared_policy": ({"epochs": 3}, lambda total: total > -73),
+    "self_play": (
+        SHORT | {"every": 1, "games": 300, "explore": True},
+        lambda s: s["win"] > 0.6 and not s["illegal"],
+    ),
+    "centralized_critic": (
+        {"epochs": 3},
+        lambda r: r["episode_return_mean"] > -73 and r["vf_explained_var"] > 0.1,
+    ),
+    "lstm": ({"epochs": 3}, lambda r: r["training"] > 80 and r["played"] > 60),
+    "frame_stacking": ({"epochs": 2}, lambda steps: steps > 100),
+    "custom_algorithm": ({"epochs": 2}, lambda steps: steps > 100),
+    "own_loop": ({"rounds": 4}, lambda steps: steps > 60),
+    "resume": ({"epochs": 3}, lambda history: history["episode_return_mean"][-1] > 50),
+    "export_and_serve": ({"epochs": 4}, lambda r: r["training"] > -900 and r["difference"] < 1e-5),
+    "record_clone_finetune": (
+        SHORT | {"episodes": 5, "explore": True},
+        lambda r: min(r.values()) > 60,
+    ),
+    "tuning": (
+        SHORT | {"env": "CartPole-v1", "trials": 2, "epochs": 1, "steps_per_epoch": 12_000},
+        lambda steps: steps > 35,
+    ),
 }
 
 
@@ -36,9 +55,6 @@ def test_every_example_is_listed():
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path):
     main = importlib.import_module(f"examples.{name}").main
-    small = {"epochs": 1, "steps_per_epoch": 1, "folder": tmp_path}
-    small = {
-        key: value for key, value in small.items() if key in inspect.signature(main).parameters
-    }
-    own, is_right = EXAMPLES[name]
-    assert is_right(result := main(**small | own)), result
+    folder = {"folder": tmp_path} if "folder" in inspect.signature(main).parameters else {}
+    arguments, is_right = EXAMPLES[name]
+    assert is_right(result := main(**arguments, **folder)), result

@@ -29,6 +29,10 @@ class PPO(KLCoeffMixin, EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolic
     policy = rl.PPO(seed=0)
     policy.fit("CartPole-v1", epochs=10)
     ```
+
+    Attributes:
+        policy_network: gives the logits and means, as in A2C, PG and BC.
+        log_std: the weight that holds the logs of continuous actions' deviations, or None.
     """
 
     settings = {

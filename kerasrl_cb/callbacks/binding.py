@@ -27,7 +27,7 @@ _ALL_HOOKS = (*HOOK_ARGUMENTS, *KERAS_HOOKS)
 class FunctionCallback:
     """One function from a dict of callbacks."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., object]) -> None:
         self.label = f"the function `{function_name(function)}`"
         setattr(self, name, function)
 
@@ -37,7 +37,7 @@ class MultiCallbacks(DefaultCallbacks):
 
     IS_CALLBACK_CONTAINER = True
 
-    def __init__(self, callback_class_list: Any) -> None:
+    def __init__(self, callback_class_list: object) -> None:
         self._given = as_list(callback_class_list)
         self.callbacks = flatten_callbacks(self._given)
 
@@ -48,7 +48,7 @@ class MultiCallbacks(DefaultCallbacks):
         Hooks(self.callbacks).fire(name, arguments)
 
 
-def make_multi_callbacks(callback_class_list: Any) -> type[MultiCallbacks]:
+def make_multi_callbacks(callback_class_list: object) -> type[MultiCallbacks]:
     """A class whose instances hold these callbacks."""
 
     class Combined(MultiCallbacks):
@@ -60,11 +60,11 @@ def make_multi_callbacks(callback_class_list: Any) -> type[MultiCallbacks]:
 
 def make_callback(
     callback_name: str,
-    callbacks_objects: Any = None,
-    callbacks_functions: Any = None,
+    callbacks_objects: object = None,
+    callbacks_functions: object = None,
     *,
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[object] | None = None,
+    kwargs: Mapping[str, object] | None = None,
 ) -> None:
     """Calls one hook on the objects, then on the functions."""
     methods = [getattr(callback, callback_name) for callback in as_list(callbacks_objects)]
@@ -72,13 +72,13 @@ def make_callback(
         function(*(args or ()), **(kwargs or {}))
 
 
-def label_of(callback: Any) -> str:
+def label_of(callback: object) -> str:
     if isinstance(callback, FunctionCallback):
         return callback.label
     return f"the callback {type(callback).__name__}"
 
 
-def _from_dict(functions: Mapping[str, Any]) -> list[FunctionCallback]:
+def _from_dict(functions: Mapping[str, object]) -> list[FunctionCallback]:
     callbacks = []
     for key, values in functions.items():
         name = RENAMED_HOOKS.get(key, key)
@@ -91,7 +91,7 @@ def _from_dict(functions: Mapping[str, Any]) -> list[FunctionCallback]:
     return callbacks
 
 
-def _check_method_names(callback: Any) -> None:
+def _check_method_names(callback: object) -> None:
     for name in dir(callback):
         if name == "on_trainer_init":
             raise unknown_hook(name, type(callback).__name__)
@@ -105,7 +105,7 @@ def _check_method_names(callback: Any) -> None:
                 )
 
 
-def flatten_callbacks(given: Any) -> list[Any]:
+def flatten_callbacks(given: object) -> list[Any]:
     """Instances only, in firing order."""
     if given is None or isinstance(given, list | tuple):
         return [callback for item in as_list(given) for callback in flatten_callbacks(item)]
@@ -137,7 +137,9 @@ def flatten_callbacks(given: Any) -> list[Any]:
 class Hooks:
     """RLlib's hooks of a flat list of callbacks. Test `name in hooks` before building arguments."""
 
-    def __init__(self, callbacks: Sequence[Any], names: Sequence[str] = (*HOOK_ARGUMENTS,)) -> None:
+    def __init__(
+        self, callbacks: Sequence[object], names: Sequence[str] = (*HOOK_ARGUMENTS,)
+    ) -> None:
         self._listeners: dict[str, list[tuple[str, Listener]]] = {}
         for callback in callbacks:
             legacy = _from_dict(getattr(callback, "legacy_callbacks", {}))
@@ -147,7 +149,7 @@ class Hooks:
                     if defines(owner, name):
                         self._add(name, owner)
 
-    def _add(self, name: str, callback: Any) -> None:
+    def _add(self, name: str, callback: object) -> None:
         label, is_function = label_of(callback), isinstance(callback, FunctionCallback)
         listener = make_listener(name, getattr(callback, name), label, may_take_info=is_function)
         self._listeners.setdefault(name, []).append((label, listener))

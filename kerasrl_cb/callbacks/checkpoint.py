@@ -18,7 +18,7 @@ _MONITOR_STATE = ("best", "wait", "best_epoch", "best_weights", "stopped_epoch",
 _BEST_VALUES = "checkpoint-best-values.npz"
 
 
-def _saved_attributes(callback: Any) -> list[str]:
+def _saved_attributes(callback: object) -> list[str]:
     if isinstance(callback, keras.callbacks.History):
         return ["history", "epoch"]
     if isinstance(callback, keras.callbacks.SwapEMAWeights):
@@ -28,7 +28,7 @@ def _saved_attributes(callback: Any) -> list[str]:
     return []
 
 
-def _by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
+def _by_name(callbacks: Sequence[object]) -> dict[str, Any]:
     """Names by class and turn, so that adding a callback of another class shifts nothing."""
     turns: Counter[str] = Counter()
     named = {}
@@ -39,7 +39,7 @@ def _by_name(callbacks: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def get_callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
+def get_callback_states(callbacks: Sequence[object]) -> dict[str, Any]:
     states = {}
     for name, callback in _by_name(callbacks).items():
         if hasattr(callback, "get_state") and hasattr(callback, "set_state"):
@@ -53,7 +53,7 @@ def get_callback_states(callbacks: Sequence[Any]) -> dict[str, Any]:
     return states
 
 
-def set_callback_states(callbacks: Sequence[Any], states: Json) -> None:
+def set_callback_states(callbacks: Sequence[object], states: Json) -> None:
     for name, callback in _by_name(callbacks).items():
         if name in states and hasattr(callback, "set_state"):
             callback.set_state(states[name])
@@ -103,7 +103,7 @@ class Checkpoint(DefaultCallbacks):
             if isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_best_only
         }
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         if outcome := self._algorithm.checkpoints.resume(self.directory):
             print(outcome, flush=True)
             if (path := self.directory / _BEST_VALUES).exists():
@@ -111,18 +111,18 @@ class Checkpoint(DefaultCallbacks):
                     if name in self._savers:
                         self._savers[name].best = best
 
-    def note_best_values(self, *_: Any) -> None:
+    def note_best_values(self, *_: object) -> None:
         """A best model may be saved in an epoch whose checkpoint never follows."""
         bests = {name: callback.best for name, callback in self._savers.items()}
         if bests != getattr(self, "_noted", None):
             write_archive(self.directory / _BEST_VALUES, bests)
             self._noted = bests
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
         self._algorithm.save(self.directory, keep=self.keep)
 
 
-def in_firing_order(callbacks: Sequence[Any], history: keras.callbacks.History) -> list[Any]:
+def in_firing_order(callbacks: Sequence[object], history: keras.callbacks.History) -> list[Any]:
     """The list as given, then the history if it is not in it, then any `Checkpoint`."""
     checkpoints = [callback for callback in callbacks if isinstance(callback, Checkpoint)]
     ordered = []

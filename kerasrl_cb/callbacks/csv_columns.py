@@ -38,7 +38,7 @@ class CsvColumns:
             )
         return header[1:], rows[1:]
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         if self.logger.append:
             self._read()
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -43,7 +43,7 @@ _INFO_KEYS = {
 Listener = Callable[[dict[str, Any]], Any]
 
 
-def _info_listener(name: str, function: Callable[..., Any]) -> Listener:
+def _info_listener(name: str, function: Callable[..., object]) -> Listener:
     def listen(arguments: dict[str, Any]) -> None:
         info: dict[str, Any] = {
             key: arguments.get(source) for key, source in _INFO_KEYS[name].items()
@@ -56,7 +56,7 @@ def _info_listener(name: str, function: Callable[..., Any]) -> Listener:
 
 
 def make_listener(
-    name: str, function: Callable[..., Any], owner: str, *, may_take_info: bool = False
+    name: str, function: Callable[..., object], owner: str, *, may_take_info: bool = False
 ) -> Listener:
     """Works out, once, which of a hook's arguments `function` wants."""
     offered = HOOK_ARGUMENTS[name]
@@ -75,17 +75,17 @@ def make_listener(
     return lambda arguments: function(**{key: arguments.get(key) for key in wanted})
 
 
-def unknown_hook(name: Any, owner: str) -> ValueError:
+def unknown_hook(name: object, owner: str) -> ValueError:
     known = ["on_algorithm_init"] if name == "on_trainer_init" else [*HOOK_ARGUMENTS, *KERAS_HOOKS]
     advice = suggestion(name, known)
     return ValueError(f"{owner} has `{name}`, which is not a hook. {advice}")
 
 
-def as_list(items: Any) -> list[Any]:
+def as_list(items: object) -> list[Any]:
     return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
 
 
-def function_name(function: Any) -> str:
+def function_name(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
@@ -95,7 +95,7 @@ def _hook(arguments: str) -> Callable[[Callable[..., None]], Callable[..., None]
         HOOK_ARGUMENTS[name] = (*arguments.split(), "metrics_logger")
 
         @functools.wraps(method)
-        def default(self: "DefaultCallbacks", *_: Any, **given: Any) -> None:
+        def default(self: "DefaultCallbacks", *_: object, **given: object) -> None:
             self.forward_hook(name, given)
 
         default.__doc__ = f"{method.__doc__}\n\nArguments: {', '.join(HOOK_ARGUMENTS[name])}."
@@ -119,13 +119,13 @@ class DefaultCallbacks(keras.callbacks.Callback):
     _keras_params: Any = None
     _policy: Any = None
 
-    def __init__(self, legacy_callbacks_dict: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, legacy_callbacks_dict: Mapping[str, object] | None = None) -> None:
         self.legacy_callbacks = dict(legacy_callbacks_dict or {})
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: object) -> None:
         self._policy = model
 
-    def set_params(self, params: Any) -> None:
+    def set_params(self, params: object) -> None:
         # A callback written for RLlib may keep values of its own in `params` or `model`.
         if self.params is self._keras_params:
             self.params = self._keras_params = params
@@ -136,7 +136,7 @@ class DefaultCallbacks(keras.callbacks.Callback):
         return vars(self).get("_own_model", self._policy)
 
     @model.setter
-    def model(self, value: Any) -> None:
+    def model(self, value: object) -> None:
         self._own_model = value
 
     def __getstate__(self) -> dict[str, Any]:
@@ -231,7 +231,7 @@ class DefaultCallbacks(keras.callbacks.Callback):
         """Remote workers failed while evaluating recorded data, and have been replaced."""
 
 
-def defines(callback: Any, name: str) -> bool:
+def defines(callback: object, name: str) -> bool:
     """Whether `callback` has its own code for a hook of either kind."""
     method = getattr(callback, name, None)
     inherited = getattr(DefaultCallbacks, name)

@@ -1,7 +1,6 @@
 """`MemoryTrackingCallbacks`: finds the line that leaks."""
 
 import tracemalloc
-from typing import Any
 
 import psutil
 
@@ -30,7 +29,7 @@ class MemoryTrackingCallbacks(DefaultCallbacks):
             tracemalloc.start()
             self._started_tracing = True
 
-    def on_episode_end(self, *, episode: EpisodeView | Exception, **_: Any) -> None:
+    def on_episode_end(self, *, episode: EpisodeView | Exception, **_: object) -> None:
         if isinstance(episode, BaseException) or not tracemalloc.is_tracing():
             return
         statistics = tracemalloc.take_snapshot().statistics("lineno")

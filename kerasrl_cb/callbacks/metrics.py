@@ -23,7 +23,7 @@ _REDUCERS: dict[str, Any] = {
 _KINDS = (*_REDUCERS, "ema", "sum", "lifetime_sum", "item", "item_series")
 
 
-def as_number(key: Any, value: Any) -> float:
+def as_number(key: object, value: object) -> float:
     if isinstance(value, int | float):
         return float(value)
     with contextlib.suppress(ValueError):
@@ -99,7 +99,7 @@ class _Series:
         elif self.values and self.kind in ("min", "max") and not self.window:
             self.values = deque([self.peek()])
 
-    def push(self, value: Any) -> None:
+    def push(self, value: object) -> None:
         if self.kind in ("ema", "lifetime_sum", "sum") and value != value:
             return
         if self.values and self.kind == "ema":
@@ -118,7 +118,7 @@ class _Series:
         return reduce_numbers(self.kind, self.values)
 
 
-def _place(tree: dict[Any, Any], key: Key, value: Any) -> None:
+def _place(tree: dict[Any, Any], key: Key, value: object) -> None:
     for part in key[:-1]:
         tree = tree.setdefault(part, {})
     tree[key[-1]] = value
@@ -226,7 +226,7 @@ class MetricsStore:
         self.recent_episodes.extend(EpisodeSummary(*fields) for fields in state["episodes"])
 
 
-def _as_key(key: Any) -> Key:
+def _as_key(key: object) -> Key:
     return (
         tuple(p for item in key for p in _as_key(item)) if isinstance(key, tuple | list) else (key,)
     )
@@ -251,8 +251,8 @@ class MetricsLogger:
 
     def log_value(
         self,
-        key: Any,
-        value: Any,
+        key: object,
+        value: object,
         *,
         reduce: str | None = None,
         window: int | None = None,
@@ -287,7 +287,7 @@ class MetricsLogger:
         yield
         self.log_value(key, time.perf_counter() - start, **options)
 
-    def peek(self, key: Any = (), *, default: Any = _NO_DEFAULT) -> Any:
+    def peek(self, key: object = (), *, default: object = _NO_DEFAULT) -> Any:
         """The current value of a key, a branch of keys, or a custom metric such as "x_mean"."""
         path = self._prefix + _as_key(key)
         if path in self.store.series:
@@ -299,5 +299,5 @@ class MetricsLogger:
             raise KeyError(f"Nothing has been logged under {key!r}. Pass `default=` to allow that.")
         return found
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         return self.peek(key, default=None) is not None

@@ -110,13 +110,13 @@ class RE3UpdateCallbacks(DefaultCallbacks):
         postprocessed_batch: SampleBatch,
         policies: Mapping[str, PolicyView],
         policy_id: str,
-        **_: Any,
+        **_: object,
     ) -> None:
         layout = policies[policy_id].observation_layout
         postprocessed_batch["obs_embeds"] = self.embed(layout, postprocessed_batch["obs"])
 
     def on_learn_on_batch(  # type: ignore[override]
-        self, *, policy: PolicyView, train_batch: SampleBatch, result: dict[str, Any], **_: Any
+        self, *, policy: PolicyView, train_batch: SampleBatch, result: dict[str, Any], **_: object
     ) -> None:
         if "obs_embeds" not in train_batch:
             train_batch["obs_embeds"] = self.embed(policy.observation_layout, train_batch["obs"])
@@ -134,7 +134,7 @@ class RE3UpdateCallbacks(DefaultCallbacks):
         self._moments[policy_id] = [count + len(distances), mean + share * gap, variance]
         return variance**0.5
 
-    def on_train_result(self, **_: Any) -> None:
+    def on_train_result(self, **_: object) -> None:
         self.iteration += 1
 
     def get_state(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`SampleRecorder`: writes what was sampled to disk."""
 
 from pathlib import Path
-from typing import Any
 
 from kerasrl_cb.callbacks.hooks import DefaultCallbacks
 from kerasrl_cb.callbacks.protocols import PolicyView, WorkerView
@@ -31,7 +30,7 @@ class SampleRecorder(DefaultCallbacks):
         self._bytes = 0
 
     def on_sample_end(
-        self, *, worker: WorkerView, samples: SampleBatch | MultiAgentBatch, **_: Any
+        self, *, worker: WorkerView, samples: SampleBatch | MultiAgentBatch, **_: object
     ) -> None:  # type: ignore[override]
         for policy_id, batch in policy_batches_of(samples).items():
             held = self._held.setdefault(policy_id, (worker.get_policy(policy_id), []))[1]
@@ -43,7 +42,7 @@ class SampleRecorder(DefaultCallbacks):
         if self._bytes >= _FILE_BYTES or worker.worker_index:
             self.release_resources()
 
-    def on_train_result(self, **_: Any) -> None:
+    def on_train_result(self, **_: object) -> None:
         self.release_resources()
 
     def release_resources(self) -> None:

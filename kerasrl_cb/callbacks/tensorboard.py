@@ -1,7 +1,5 @@
 """Writes `hist_data` and `media` beside the scalars of Keras's `TensorBoard` callback."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -10,7 +8,7 @@ from kerasrl_cb.compute import private_keras
 from kerasrl_cb.utils.archive import Json
 
 
-def _as_images(item: Any) -> np.ndarray | None:
+def _as_images(item: object) -> np.ndarray | None:
     """A picture or a stack of them as [count, height, width, channels]; None for other media."""
     try:
         images = np.asarray(item)

@@ -41,7 +41,7 @@ class VideoRecorder(DefaultCallbacks):
             self.on_episode_step(episode=episode, **kwargs)
 
     def on_episode_step(
-        self, *, episode: EpisodeView, base_env: BaseEnv, env_index: int, **_: Any
+        self, *, episode: EpisodeView, base_env: BaseEnv, env_index: int, **_: object
     ) -> None:
         if episode.episode_id in self._films:
             env = base_env.envs[env_index] if base_env.envs else None
@@ -57,7 +57,7 @@ class VideoRecorder(DefaultCallbacks):
             self._films[episode.episode_id][1].append(env.render().copy())
 
     def on_episode_end(
-        self, *, episode: EpisodeView, base_env: BaseEnv, env_index: int, **_: Any
+        self, *, episode: EpisodeView, base_env: BaseEnv, env_index: int, **_: object
     ) -> None:
         if film := self._films.pop(getattr(episode, "episode_id", -1), None):
             save_video = arguments.import_extra("gymnasium.utils.save_video", "video").save_video

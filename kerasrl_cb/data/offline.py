@@ -22,16 +22,16 @@ _WINDOW_ROWS, _WINDOW_BYTES = 65_536, 256_000_000
 _ROWS_PER_FETCH = 1024
 
 
-def _is_minari(data: Any) -> bool:
+def _is_minari(data: object) -> bool:
     return hasattr(data, "iterate_episodes")
 
 
-def is_recorded_data(data: Any) -> bool:
+def is_recorded_data(data: object) -> bool:
     kinds = (tf.data.Dataset, Mapping, tuple, list, np.ndarray, os.PathLike)
     return isinstance(data, kinds) or _is_minari(data)
 
 
-def _as_columns(element: Any) -> Mapping[str, Tree]:
+def _as_columns(element: object) -> Mapping[str, Tree]:
     if isinstance(element, tuple | list) and len(element) == 2:
         return {"obs": element[0], "actions": element[1]}
     if not isinstance(element, Mapping):
@@ -83,7 +83,7 @@ def _is_batched(columns: Mapping[str, Any], known: tuple[spaces.Space | None, ..
         if name in columns:
             return len(columns[name].shape) > 0
     observed, acted = (tree_leaves(columns[name])[0] for name in ("obs", "actions"))
-    if known:
+    if known and known[0] is not None:
         return len(observed.shape) > len(Layout(known[0], "observation").leaves[0].shape)
     if not len(observed.shape) or not len(acted.shape) or observed.shape[0] != acted.shape[0]:
         return False

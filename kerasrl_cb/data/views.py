@@ -17,7 +17,7 @@ _RESERVED = {value for name, value in vars(SampleBatch).items() if name.isupper(
 }
 
 
-def _parse_shifts(shift: Any) -> list[int]:
+def _parse_shifts(shift: object) -> list[int]:
     shifts: Any = None
     if not isinstance(shift, str):
         array = np.asarray(shift)
@@ -84,7 +84,7 @@ class ViewRequirement:
         return f"ViewRequirement({self.data_col!r}, {self.shift})"
 
 
-def check_views(setting: str, views: Any) -> dict[str, ViewRequirement]:
+def check_views(setting: str, views: object) -> dict[str, ViewRequirement]:
     views = {} if views is None else views
     if not isinstance(views, Mapping) or not all(
         isinstance(name, str) and isinstance(view, ViewRequirement) for name, view in views.items()

@@ -23,7 +23,7 @@ class Env(Protocol):
     def step(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def _with_own_containers(value: Any) -> Any:
+def _with_own_containers(value: object) -> Any:
     """An env may change its config. Objects such as a simulator, or an array, stay shared."""
     if isinstance(value, dict | list):
         own = copy.copy(value)
@@ -40,7 +40,7 @@ class EnvContext(dict[str, Any]):
 
     def __init__(
         self,
-        env_config: Mapping[str, Any] | None = None,
+        env_config: Mapping[str, object] | None = None,
         worker_index: int = 0,
         vector_index: int = 0,
         num_workers: int = 0,
@@ -142,7 +142,7 @@ class BaseEnv:
                     raise self.bad_output(cause, source) from None
             raise self.bad_output(error) from None
 
-    def bad_output(self, cause: Any, source: Any = None) -> ValueError:
+    def bad_output(self, cause: object, source: object = None) -> ValueError:
         copy = "" if source is None else f" (copy {source})"
         return ValueError(
             f"The env {self.name}{copy} returned bad data at step {self.steps_taken}: {cause}. "

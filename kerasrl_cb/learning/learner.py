@@ -44,6 +44,7 @@ class Learner:
     """Learns from batches, and keeps what it compiled true to the policy.
 
     Attributes:
+        experience: turns rows into batches, through replay or at once.
         can_learn: False for a scripted policy, which has no networks.
         needs_recorded_data: whether the loss cannot improve a policy from its own rows.
         jit: whether to compile with XLA: True, False or "auto".
@@ -52,7 +53,7 @@ class Learner:
     def __init__(
         self, policy: Learning, experience: Experience, derived: Derived, can_learn: bool
     ) -> None:
-        self._policy, self._experience, self._derived = policy, experience, derived
+        self._policy, self.experience, self._derived = policy, experience, derived
         self.can_learn = can_learn
         self.needs_recorded_data = False
         self.jit: Jit = "auto"
@@ -120,12 +121,12 @@ class Learner:
         }
         if self._policy.builder.num_states:
             columns["trajectory_starts"] = np.append(True, batch.trajectory_ends()[:-1])
-        columns.update(self._experience.derived_columns(batch))
+        columns.update(self.experience.derived_columns(batch))
         return columns
 
     def _observe(self, columns: Columns, mask: tf.Tensor) -> dict[str, tf.Tensor]:
         """Traced, before a batch's updates, so the networks learn the inputs they will act on."""
-        builder, experience = self._policy.builder, self._experience
+        builder, experience = self._policy.builder, self.experience
         builder.input_encoder.update(columns["obs"], mask)
         if builder.reward_moments is not None and experience.reward_column in columns:
             values = columns[experience.reward_column]
@@ -156,7 +157,7 @@ class Learner:
         return LearnerStats(self.updates[purpose].run(columns, count, plan))
 
     def learn(self, batch: SampleBatch) -> Stats:
-        return self._run("learn", self._policy.train_step, batch, self._experience.minibatching())
+        return self._run("learn", self._policy.train_step, batch, self.experience.minibatching())
 
     def clone(self, batch: SampleBatch) -> Stats:
         """One pass of behaviour cloning, which leaves the critic alone."""
@@ -164,7 +165,7 @@ class Learner:
         loss = functools.partial(losses.cloning_loss, policy)
         step = functools.partial(losses.minimize, policy, loss, regularizes_unused=False)
         size = policy.config.get("minibatch_size", _CLONING_MINIBATCH)
-        plan = self._experience.minibatching()._replace(size=size, passes=1)
+        plan = self.experience.minibatching()._replace(size=size, passes=1)
         return self._run("clone", step, batch, plan)
 
     def score(self, batch: SampleBatch) -> Columns:

@@ -38,7 +38,7 @@ class PiecewiseSchedule:
     0.75
     """
 
-    def __init__(self, endpoints: Iterable[Any]) -> None:
+    def __init__(self, endpoints: Iterable[object]) -> None:
         self.endpoints = check_points("endpoints", endpoints, arguments.number(-float("inf")))
         self._steps = [step for step, _ in self.endpoints]
 

@@ -25,7 +25,6 @@ _OWNERS = (
     "builder",
     "action_runner",
     "learner",
-    "experience",
     "roster",
     "persistence",
 )
@@ -98,7 +97,7 @@ class Configurer:
     def apply(self, changed: Mapping[str, object]) -> None:
         """Takes checked values, none of them `fixed`."""
         policy = self._policy
-        commit = policy.experience.stage_settings(self._config.snapshot() | dict(changed))
+        commit = policy.learner.experience.stage_settings(self._config.snapshot() | dict(changed))
         self._config.change(changed)
         commit()
         policy.learner.coefficients.follow_settings(changed)

@@ -116,7 +116,7 @@ def recipe_of(policy: "Policy") -> Recipe:
     return Recipe(settings, sorted(policy.config.given), own)
 
 
-def _follow(recipe: Recipe, cls: type["Policy"], constructor: Callable[..., Any]) -> Any:
+def _follow(recipe: Recipe, cls: type["Policy"], constructor: Callable[..., object]) -> Any:
     named = inspect.signature(cls.__init__).parameters
     settings = {name: value for name, value in recipe.settings.items() if name in named}
     token = _recipe.set(recipe)

@@ -9,7 +9,6 @@ import tensorflow as tf
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning import losses
 from kerasrl_cb.learning.coefficients import RATE, Coefficient, rate_variables
-from kerasrl_cb.learning.experience import Experience
 from kerasrl_cb.learning.learner import Learner
 from kerasrl_cb.learning.protocols import Columns, Stats
 from kerasrl_cb.networks.builder import NetworkBuilder
@@ -39,7 +38,6 @@ class PolicyDefinition(keras.Model):
     run_state: RunState
     builder: NetworkBuilder
     learner: Learner
-    experience: Experience
 
     def build_networks(self) -> None:
         """Makes the networks, as attributes. The spaces are known by now."""
@@ -147,7 +145,7 @@ class PolicyDefinition(keras.Model):
     @property
     def default_num_envs(self) -> int:
         """Copies of the env, when `fit` is not told. A subclass may set it."""
-        return self.experience.default_num_envs
+        return self.learner.experience.default_num_envs
 
     def add_scalar(self, name: str, value: float, trainable: bool = False) -> keras.Variable:
         """A float32 weight. Compiled code reads it anew at each call, and it is saved."""

@@ -112,7 +112,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
 
 def defaults(policy: "Policy") -> dict[str, object]:
     """Format 1's weights files and checkpoints hold no settings. They were written under these."""
-    values = _DEFAULTS["Policy"] | _DEFAULTS.get(type(policy.experience).__name__, {})
+    values = _DEFAULTS["Policy"] | _DEFAULTS.get(type(policy.learner.experience).__name__, {})
     for base in reversed(type(policy).__mro__):
         if not base.__module__.startswith("kerasrl_cb."):
             own = vars(base).get("settings", {})

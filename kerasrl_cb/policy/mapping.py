@@ -16,7 +16,7 @@ _FUNCTION = "function"
 class AgentMapping:
     """A dict, a function, or None for "an agent's id is its policy's id"."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: object) -> None:
         if not (given is None or isinstance(given, Mapping) or callable(given)):
             raise TypeError(
                 f"`policy_mapping_fn` must be a dict or a function. Received: {given!r}"
@@ -89,7 +89,7 @@ class AgentMapping:
         ]
 
     @classmethod
-    def from_json(cls, data: Any) -> Self:
+    def from_json(cls, data: object) -> Self:
         if isinstance(data, list):
             restore = keras.saving.deserialize_keras_object
             return cls(

@@ -77,7 +77,11 @@ def _points_or_steps(name: str, schedule: object) -> object:
 
 
 class EntropyCoeffSchedule(Mixin):
-    """Gives the loss `self.entropy_coeff`, which follows `entropy_coeff_schedule`."""
+    """Gives the loss `self.entropy_coeff`, which follows `entropy_coeff_schedule`.
+
+    Attributes:
+        entropy_coeff: the variable that holds the weight.
+    """
 
     settings: Mapping[str, object] = {
         "entropy_coeff": Setting(0.0, "Weight of the entropy bonus.", non_negative),
@@ -105,7 +109,11 @@ class EntropyCoeffSchedule(Mixin):
 
 
 class KLCoeffMixin(Mixin):
-    """Gives the loss `self.kl_coeff`, and adapts it after each batch to the `kl` in its stats."""
+    """Gives the loss `self.kl_coeff`, and adapts it after each batch to the `kl` in its stats.
+
+    Attributes:
+        kl_coeff: the variable that holds the weight.
+    """
 
     settings: Mapping[str, object] = {
         "kl_coeff": Setting(0.2, "First weight of the KL penalty; 0 turns it off.", non_negative),
@@ -161,7 +169,10 @@ class KLCoeffMixin(Mixin):
 class ValueNetworkMixin(Mixin):
     """A critic: it fills `vf_preds`, `advantages` and `value_targets`, all in the env's units.
 
-    It makes `self.value_network` unless `build_networks` did. Add `value_loss` to the loss.
+    Add `value_loss` to the loss.
+
+    Attributes:
+        value_network: the critic. The mixin makes it unless `build_networks` did.
     """
 
     _has_critic = True

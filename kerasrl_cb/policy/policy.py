@@ -55,8 +55,10 @@ class Policy(Trainable, PolicyDefinition):
         reward_moments: with `normalize_rewards`, the layer that holds their running scale.
         builder: holds the spaces, and makes the networks.
         action_runner: the actor, which holds the traced act functions.
-        learner: holds the compiled updates, and the coefficients.
-        experience: turns rows into batches to learn from, through replay or at once.
+        learner: holds the compiled updates, the coefficients, and what is learned from.
+        run_state: holds the clocks and the random streams.
+        roster: says which policy plays which agent.
+        persistence: gives and takes all that is saved.
     """
 
     roster: LoneRoster
@@ -76,13 +78,11 @@ class Policy(Trainable, PolicyDefinition):
         super().__init__(config["seed"], **keras_arguments)
         construction.check_precision(self.dtype_policy)
         self.config, self._derived = config, Derived()
-        self.experience = experience_kind(type(self))(self)
-        self.builder = NetworkBuilder(
-            config, self.run_state, self.experience.hidden_gain, self._build
-        )
+        experience = experience_kind(type(self))(self)
+        self.builder = NetworkBuilder(config, self.run_state, experience.hidden_gain, self._build)
         self.action_runner = Actor(self, self._derived, self._has_critic)
         can_learn = is_stock(self.compute_actions) or not is_stock(self.action_distribution)
-        self.learner = Learner(self, self.experience, self._derived, can_learn)
+        self.learner = Learner(self, experience, self._derived, can_learn)
         self.learner.needs_recorded_data = self._needs_recorded_data
         self.roster = LoneRoster(self)
         self._predictor = Predictor(self, self._derived)
@@ -108,7 +108,7 @@ class Policy(Trainable, PolicyDefinition):
         builder = self.builder
         with self.config.building_in(False):
             self._check_spaces(observations, actions)
-            self.experience.check_fits(observations)
+            self.learner.experience.check_fits(observations)
         builder.observations, builder.actions = observations, actions
         if self.learner.can_learn:
             builder.make_normalizers()
@@ -187,9 +187,9 @@ class Policy(Trainable, PolicyDefinition):
     @property
     def replay_buffer(self) -> ReplayBuffer:
         """An off-policy algorithm's replay. It lasts from one `fit` to the next."""
-        if not isinstance(self.experience, Replayed):
+        if not isinstance(self.learner.experience, Replayed):
             raise AttributeError(f"{type(self).__name__} is on-policy, and has no replay.")
-        return self.experience.buffer
+        return self.learner.experience.buffer
 
     @property
     def generator(self) -> np.random.Generator:

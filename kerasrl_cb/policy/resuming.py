@@ -21,7 +21,11 @@ def outline(policy: "Policy") -> dict[str, object]:
 
 
 def get_run_state(policy: "Policy") -> dict[str, object]:
-    return {"policy": policy.get_state(), **outline(policy), **policy.experience.get_state()}
+    return {
+        "policy": policy.get_state(),
+        **outline(policy),
+        **policy.learner.experience.get_state(),
+    }
 
 
 def stage_run_state(policy: "Policy", state: Json, first: Json, rate_has_adapted: bool) -> Commit:
@@ -55,7 +59,7 @@ def stage_run_state(policy: "Policy", state: Json, first: Json, rate_has_adapted
 
 def _stage(policy: "Policy", state: Json, flags: Flags | None) -> Commit:
     commit_policy = policy.persistence.stage_state(state["policy"])
-    commit_experience = policy.experience.stage_state(state, policy.config.snapshot())
+    commit_experience = policy.learner.experience.stage_state(state, policy.config.snapshot())
 
     def commit() -> None:
         commit_policy()

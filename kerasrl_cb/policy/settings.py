@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import keras
@@ -46,7 +46,7 @@ _KNOWN_AS = {
 
 
 def _space(name: str, space: object) -> gym.Space:
-    return Layout(space, name.removesuffix("_space")).space
+    return Layout(cast(gym.Space, space), name.removesuffix("_space")).space
 
 
 def _widths(name: str, widths: object) -> tuple[int, ...]:

@@ -23,12 +23,7 @@ MEMORY_SETTINGS = {
 
 
 class StochasticPolicy(LearningRateSchedule, Policy):
-    """Any action space. The deviations of continuous actions do not depend on the state.
-
-    Attributes:
-        policy_network: gives the logits and means.
-        log_std: the weight that holds the logs of the deviations, or None.
-    """
+    """For every action space. Deviations of continuous actions do not depend on the state."""
 
     loss_ignores_padding = True
     settings = {

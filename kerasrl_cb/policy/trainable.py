@@ -38,13 +38,7 @@ class _Weights(list[np.ndarray]):
 
 
 class Trainable(keras.Model):
-    """A model that a run can train.
-
-    Attributes:
-        run_state: holds the clocks and the random streams.
-        roster: says which policy plays which agent.
-        persistence: gives and takes all that is saved.
-    """
+    """A model that a run can train."""
 
     config: Config
     roster: "LoneRoster | TeamRoster"

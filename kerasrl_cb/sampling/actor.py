@@ -91,7 +91,7 @@ class Actor:
 
     def begin_round(self, *, is_trained: bool = False) -> None:
         """Copies of the weights are good for one round only."""
-        is_uniform = is_trained and self._policy.experience.is_warming_up
+        is_uniform = is_trained and self._policy.learner.experience.is_warming_up
         self._round.mode = "uniform" if is_uniform else "sample"
         for compiled in tuple(self.functions.values()):
             compiled.mark_stale()

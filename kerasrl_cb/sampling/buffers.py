@@ -73,10 +73,10 @@ class OpenRows(Protocol):
 class SlotBuffers:
     def __init__(self, policy: ActingModel, num_slots: int, num_timesteps: int) -> None:
         views: Mapping[str, ViewRequirement] = policy.config["view_requirements"]
-        check_names_are_free(views, policy.experience.added_columns)
+        check_names_are_free(views, policy.learner.experience.added_columns)
         self._acting_views = {n: v for n, v in views.items() if v.used_for_compute_actions}
         self._training_views = {n: v for n, v in views.items() if v.used_for_training}
-        if policy.experience.learns_from_transitions:
+        if policy.learner.experience.learns_from_transitions:
             fed = {name: view for name, view in views.items() if view.feeds_network}
             self._training_views |= {f"new_{n}": view.one_step_later() for n, view in fed.items()}
         self._initial_memory = policy.action_runner.initial_memory()

@@ -35,7 +35,7 @@ def round_shape(model: PolicyHolder, num_workers: int) -> tuple[int, bool]:
     """A round's steps per env, and whether it runs on to the ends of episodes."""
     policies = (model.roster.trained() or model.roster.policies).values()
     return (
-        max(policy.experience.fragment_length(num_workers) for policy in policies),
+        max(policy.learner.experience.fragment_length(num_workers) for policy in policies),
         any(policy.config["batch_mode"] == "complete_episodes" for policy in policies),
     )
 
@@ -59,8 +59,8 @@ class RolloutWorker:
         self,
         model: PolicyHolder,
         options: WorkerOptions,
-        callbacks: Sequence[Any],
-        config: Mapping[str, Any],
+        callbacks: Sequence[object],
+        config: Mapping[str, object],
         metrics: MetricsStore,
         streams: RandomStreams,
         worker_index: int = 0,
@@ -135,7 +135,7 @@ class RolloutWorker:
             "metrics_logger": self.metrics_logger,
         }
 
-    def _fire(self, name: str, **arguments: Any) -> None:
+    def _fire(self, name: str, **arguments: object) -> None:
         self.hooks.fire(name, {**arguments, "metrics_logger": self.metrics_logger})
 
     def announce_sub_environment(self, index: int) -> None:
@@ -245,9 +245,9 @@ class RolloutWorker:
     def foreach_policy(self, function: Callable[[Any, str], _Result]) -> list[_Result]:
         return [function(policy, policy_id) for policy_id, policy in self.policy_map.items()]
 
-    def set_policy_mapping_fn(self, policy_mapping_fn: Any) -> None:
+    def set_policy_mapping_fn(self, policy_mapping_fn: object) -> None:
         """Agents that already have a policy keep it to the end of their episode."""
         self.model.roster.set_mapping(policy_mapping_fn)
 
-    def set_is_policy_to_train(self, is_policy_to_train: Any) -> None:
+    def set_is_policy_to_train(self, is_policy_to_train: object) -> None:
         self.model.roster.set_trained(is_policy_to_train)

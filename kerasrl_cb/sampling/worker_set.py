@@ -20,8 +20,8 @@ class WorkerSet:
         self,
         model: PolicyHolder,
         options: WorkerOptions,
-        callbacks: Sequence[Any],
-        config: Mapping[str, Any],
+        callbacks: Sequence[object],
+        config: Mapping[str, object],
         metrics: MetricsStore,
     ) -> None:
         self._local = RolloutWorker(

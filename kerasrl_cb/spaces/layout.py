@@ -183,7 +183,7 @@ def _remedy(space: object, role: str) -> str:
 class Layout:
     """The leaves of an observation or action space."""
 
-    def __init__(self, space: Any, role: str, channels_first: bool | None = None) -> None:
+    def __init__(self, space: spaces.Space, role: str, channels_first: bool | None = None) -> None:
         self.space = space
         self.role = role
         try:

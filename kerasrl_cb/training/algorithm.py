@@ -327,7 +327,7 @@ class Algorithm:
         state: Tree = None,
         *,
         policy_id: str = DEFAULT_POLICY_ID,
-        **options: Any,
+        **options: object,
     ) -> Any:
         """The action alone, as in RLlib; or given a `state`, `(action, state_out, extra)`."""
         full_fetch = options.pop("full_fetch", False)

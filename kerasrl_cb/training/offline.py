@@ -51,7 +51,7 @@ class DataRounds(Rounds):
 
     def _one_pass(self) -> Iterator[SampleBatch]:
         policy = self._policy
-        shuffler = policy.experience.data_shuffler()
+        shuffler = policy.learner.experience.data_shuffler()
         for rows in self._data.windows(shuffler):
             window = in_policy_terms(policy, rows)
             if "action_mask" in window:
@@ -74,7 +74,7 @@ class DataRounds(Rounds):
             learner.coefficients.follow_schedules()
             step = learner.clone if learner.clones_recorded_data else self._with_own_loss
             learn = functools.partial(self._learn, DEFAULT_POLICY_ID, step)
-            policy.experience.learn_from_data(batch, learn)
+            policy.learner.experience.learn_from_data(batch, learn)
         self.seconds["learn_time_s"] += time.perf_counter() - started
         return batch.count
 

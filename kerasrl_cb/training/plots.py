@@ -21,7 +21,7 @@ def _default_panels(names: Sequence[str]) -> list[str]:
     return [*returns, *losses, *custom][:_MAX_DEFAULT_PANELS]
 
 
-def _as_text(label: Any) -> str:
+def _as_text(label: object) -> str:
     """Matplotlib reads dollars as mathematics, and hides a label that starts with "_"."""
     return f" {label}".replace("$", r"\$")
 

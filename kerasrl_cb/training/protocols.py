@@ -7,7 +7,7 @@ import keras
 
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.data.sample_batch import SampleBatch
-from kerasrl_cb.learning.experience import Commit, Experience
+from kerasrl_cb.learning.experience import Commit
 from kerasrl_cb.learning.learner import Learner
 from kerasrl_cb.learning.protocols import Objective, Stats
 from kerasrl_cb.remote.replicas import (
@@ -34,10 +34,8 @@ class SampleSource(Protocol):
 
 
 class TrainedPolicy(ReplicatedPolicy, Objective, Protocol):
-    learner: Learner
-
     @property
-    def experience(self) -> Experience: ...
+    def learner(self) -> Learner: ...
     @property
     def default_num_envs(self) -> int: ...
     def learn_on_batch(self, batch: SampleBatch) -> Stats: ...

@@ -60,7 +60,7 @@ def in_policy_terms(
     A critic of actions learns from what the env received. With `keeps_samples`, its rows also have
     `unclipped_actions`, to which `action_logp` belongs.
     """
-    from_transitions = policy.experience.learns_from_transitions
+    from_transitions = policy.learner.experience.learns_from_transitions
     dropped = set(filter(_OF_THE_RECORDED_POLICY.fullmatch, rows))
     # Rows that were not sampled by this package may bring such columns for a user's own loss.
     if not (from_transitions or policy.learner.clones_recorded_data or "env_actions" in rows):

@@ -149,7 +149,7 @@ class EnvRounds(Rounds):
             rows = samples.policy_batches.get(policy_id)
             if rows is not None and rows.count:
                 learn = functools.partial(self._learn, policy_id, policy.learn_on_batch)
-                policy.experience.learn_from_env(rows, samples.count, length, learn)
+                policy.learner.experience.learn_from_env(rows, samples.count, length, learn)
         self.seconds["sample_time_s"] += sampled - started
         self.seconds["learn_time_s"] += time.perf_counter() - sampled
         return samples.count

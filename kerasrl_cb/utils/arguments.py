@@ -14,7 +14,7 @@ import numpy as np
 Check = Callable[[str, Any], Any]
 
 
-def _real(name: str, value: Any, expected: str) -> Any:
+def _real(name: str, value: object, expected: str) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -26,7 +26,7 @@ def number(low: float = 0.0, high: float = math.inf, *, above_low: bool = False)
     expected = f"a finite number {'>' if above_low else '>='} {low:g}"
     expected += f" and <= {high:g}" if high < math.inf else ""
 
-    def check(name: str, value: Any) -> float:
+    def check(name: str, value: object) -> float:
         clean = float(_real(name, value, expected))
         if not (math.isfinite(clean) and low <= clean <= high) or (above_low and clean == low):
             raise ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}")
@@ -38,7 +38,7 @@ def number(low: float = 0.0, high: float = math.inf, *, above_low: bool = False)
 def integer(low: int) -> Check:
     expected = f"a whole number >= {low}"
 
-    def check(name: str, value: Any) -> int:
+    def check(name: str, value: object) -> int:
         clean = _real(name, value, expected)
         if not (low <= clean < math.inf and clean == int(clean)):
             raise ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}")
@@ -47,14 +47,14 @@ def integer(low: int) -> Check:
     return check
 
 
-def boolean(name: str, value: Any) -> bool:
+def boolean(name: str, value: object) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise TypeError(f"`{name}` must be True or False. Received: {name}={value!r}")
     return bool(value)
 
 
-def one_of(*choices: Any) -> Check:
-    def check(name: str, value: Any) -> Any:
+def one_of(*choices: object) -> Check:
+    def check(name: str, value: object) -> Any:
         if value not in choices:
             raise ValueError(f"`{name}` must be one of {choices}. Received: {name}={value!r}")
         return value
@@ -73,14 +73,14 @@ count = integer(0)
 positive_count = integer(1)
 
 
-def suggestion(word: Any, known: Iterable[Any]) -> str:
+def suggestion(word: object, known: Iterable[object]) -> str:
     """A sentence that offers the closest known name, or else lists them all."""
     names = sorted(map(str, known))
     close = difflib.get_close_matches(str(word), names, n=1)
     return f"Did you mean `{close[0]}`?" if close else f"Known names: {', '.join(names)}."
 
 
-def accepted_keywords(function: Callable[..., Any], offered: Iterable[str]) -> list[str]:
+def accepted_keywords(function: Callable[..., object], offered: Iterable[str]) -> list[str]:
     """Those of `offered` that `function` names, or all of them if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -88,7 +88,7 @@ def accepted_keywords(function: Callable[..., Any], offered: Iterable[str]) -> l
     return [name for name in offered if name in parameters]
 
 
-def required_parameters(function: Callable[..., Any]) -> list[str]:
+def required_parameters(function: Callable[..., object]) -> list[str]:
     return [
         name
         for name, parameter in inspect.signature(function).parameters.items()

@@ -10,7 +10,7 @@ Path = tuple[Any, ...]
 _BRANCHES = (dict, tuple)
 
 
-def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def tree_map(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
     if isinstance(tree, dict):
         return {key: tree_map(function, tree[key], *[o[key] for o in others]) for key in tree}
     if isinstance(tree, tuple):
@@ -38,7 +38,7 @@ def tree_leaves(tree: Tree) -> list[Any]:
     return [tree]
 
 
-def tree_like(template: Tree, leaves: Iterable[Any]) -> Tree:
+def tree_like(template: Tree, leaves: Iterable[object]) -> Tree:
     """The inverse of `tree_leaves`."""
     remaining = iter(leaves)
     if isinstance(template, dict):
@@ -54,7 +54,7 @@ def tree_get(tree: Tree, path: Path) -> Any:
     return tree
 
 
-def tree_rows(tree: Tree, index: Any) -> Tree:
+def tree_rows(tree: Tree, index: object) -> Tree:
     if isinstance(tree, _BRANCHES):
         return tree_map(lambda leaf: tree_rows(leaf, index), tree)
     if type(index) is type(tree) is np.ndarray and index.dtype.kind == "i":
