@@ -73,7 +73,7 @@ def settings_to_resume_with(
             differences.append(f"`{name}` is {own!r:.200} here, and {saved!r:.200} there")
     if differences:
         raise ValueError(
-            f"The checkpoint is of a run with other settings: {'; '.join(differences)}. Give a new "
+            f"The settings do not match the checkpoint's: {'; '.join(differences)}. Give a new "
             "run a folder of its own. To change this one, resume it and then call `configure`."
         )
     return checked_settings(type(policy), taken)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import keras
 
 from kerasrl_cb.compute.private_keras import all_layers, learnable_weights
+from kerasrl_cb.networks.normalizers import RunningMoments
 from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.config import Setting
 
@@ -221,3 +222,17 @@ def with_shared_layers_marked(config: Json) -> Json:
 
     visit(config["policies"])
     return config
+
+
+class ValueMoments(RunningMoments):
+    """Keras files a layer under its class's name. In format 1, PPO's moments had this one."""
+
+    def load_own_variables(self, store: object) -> None:
+        super().load_own_variables(store)
+        self.__class__ = RunningMoments  # type: ignore[assignment]
+
+
+def expect_layer_names(policy: "Policy", is_format_1: bool) -> None:
+    if (moments := policy.builder.reward_moments) is not None:
+        had_own_class = is_format_1 and policy.learner.experience.critic_refits
+        moments.__class__ = ValueMoments if had_own_class else RunningMoments

@@ -129,7 +129,7 @@ class TeamPersistence:
             differences.append(f"`policies_to_train` is {to_train} here, and {known[1]} there")
         if differences:
             raise ValueError(
-                f"The checkpoint is of a run with other settings: {'; '.join(differences)}. Give a "
+                f"The settings do not match the checkpoint's: {'; '.join(differences)}. Give a "
                 "new run a folder of its own."
             )
 

@@ -135,6 +135,7 @@ class PolicyPersistence:
             policy.learner.optimize(facts["optimized"])
         else:
             format_1.check_inputs_are_alike(policy)
+            format_1.expect_layer_names(policy, is_format_1=True)
             self._loaded_under = format_1.coefficient_settings(policy)
             if policy.built and policy.learner.can_learn:
                 vars(policy.optimizer)["load_own_variables"] = self._load_optimizer_of_format_1
@@ -179,6 +180,7 @@ class PolicyPersistence:
             yield
         finally:
             vars(policy.optimizer).pop("load_own_variables", None)
+            format_1.expect_layer_names(policy, is_format_1=False)
         policy.learner.coefficients.reconcile(own, self._loaded_under)
         self.refresh_constants()
 

@@ -92,7 +92,7 @@ COMMON_SETTINGS = {
     "channels_first": Setting(
         None,
         "Whether a uint8 image whose first side is its shortest has its channels there. None says "
-        "so for 1, 3 or 4 channels of a square or of 16×16 and up, and for any of 36×36 and up.",
+        "so for 1 channel, for 3 or 4 of a square or of 16×16 and up, and for any from 36×36.",
         optional(boolean),
         fixed=True,
     ),

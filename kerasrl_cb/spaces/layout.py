@@ -54,8 +54,8 @@ class Leaf:
     def channels_first(self) -> bool:
         if self._channels_first is None and self.may_be_channels_first:
             channels, height, width = self.shape
-            is_usual = channels in (1, 3, 4) and (height == width or min(height, width) >= 16)
-            return is_usual or min(height, width) >= MIN_CONVOLVED_SIDE
+            is_usual = channels in (3, 4) and (height == width or min(height, width) >= 16)
+            return channels == 1 or is_usual or min(height, width) >= MIN_CONVOLVED_SIDE
         return self.may_be_channels_first and bool(self._channels_first)
 
     @property
