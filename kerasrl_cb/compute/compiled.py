@@ -22,15 +22,15 @@ Columns = dict[str, Tree]
 _LITERT_MAX_WEIGHTS = 1_000_000
 _LITERT_MAX_PRODUCTS = 50_000_000
 _LITERT_MAX_CONVOLVED_PRODUCTS = 5_000_000
-# A check costs as much as some tens of calls. The number is prime, so that checks do not keep
+# A check costs as much as some hundreds of calls. The number is prime, so that checks do not keep
 # falling on the same step of an episode.
-_CALLS_PER_CHECK = 1021
+_CALLS_PER_CHECK = 4093
 _KEPT_CALLS = _KEPT_ROWS = 8
 
 
-def _is_due(call: int) -> bool:
+def _next_check(call: int) -> int:
     """Calls 1, 2, 4 and so on, and then at a fixed interval."""
-    return not (call & (call - 1) if call < _CALLS_PER_CHECK else call % _CALLS_PER_CHECK)
+    return call + min(call, _CALLS_PER_CHECK)
 
 
 class Compiled:
@@ -56,7 +56,7 @@ class Compiled:
             None if any(type(c) is not np.ndarray for c in example.values()) else sorted(example)
         )
         self._lock = threading.Lock()
-        self._num_live_calls = 0
+        self._num_live_calls, self._next_kept_call = 0, 1
         self._kept: deque[Columns] = deque(maxlen=_KEPT_CALLS)
         self.lite_runners: dict[int, runners.LiteRunner | None] = {}
         self._may_use_litert = runners.HAS_LITERT and not eager
@@ -92,7 +92,7 @@ class Compiled:
             if (runner := self.lite_runners[rows]) is not None:
                 padded = leaves if rows == count else [pad_rows(leaf, rows) for leaf in leaves]
                 outputs = runner(padded)
-                if not _is_due(runner.num_calls) or self._passes_check(runner, padded, outputs):
+                if runner.num_calls < runner.next_check or self._check(runner, padded, outputs):
                     return outputs if rows == count else tree_rows(outputs, slice(count))
         return self._run_live(leaves)
 
@@ -103,13 +103,13 @@ class Compiled:
 
     def _run_live(self, leaves: list[np.ndarray]) -> Tree:
         self._num_live_calls += 1
-        if _is_due(self._num_live_calls):
+        if self._num_live_calls >= self._next_kept_call:
+            self._next_kept_call = _next_check(self._num_live_calls)
             self._keep(leaves)
         return self._live(leaves)
 
-    def _passes_check(
-        self, runner: runners.LiteRunner, leaves: list[np.ndarray], outputs: Tree
-    ) -> bool:
+    def _check(self, runner: runners.LiteRunner, leaves: list[np.ndarray], outputs: Tree) -> bool:
+        runner.next_check = _next_check(runner.num_calls)
         self._keep(leaves)
         if (difference := runner.difference(leaves, outputs)) is not None:
             self._drop_litert(difference)

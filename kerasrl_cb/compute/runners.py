@@ -90,7 +90,7 @@ class LiteRunner:
         )
         self._names = sorted(self._template) if is_flat else None
         self.is_stale = True
-        self.num_calls = 0
+        self.num_calls, self.next_check = 0, 1
 
     def _load_weights(self) -> None:
         # Cleared first, so that a change which another thread marks meanwhile is not missed.

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.types.experimental import ConcreteFunction
 
 from kerasrl_cb.compute.private_tensorflow import exempt_package_from_autograph
+from kerasrl_cb.utils.config import Config
 
 # Held while tracing or converting. Layers keep state as they are called, and the converters and
 # file descriptor 2 belong to the whole process.
@@ -21,7 +22,12 @@ def trace(
 ) -> ConcreteFunction:
     with TRACING_LOCK:
         exempt_package_from_autograph()
-        return tf.function(function, autograph=False, jit_compile=jit).get_concrete_function(*specs)
+        Config.traces_in_progress += 1
+        try:
+            traced = tf.function(function, autograph=False, jit_compile=jit)
+            return traced.get_concrete_function(*specs)
+        finally:
+            Config.traces_in_progress -= 1
 
 
 def variables_read_by(

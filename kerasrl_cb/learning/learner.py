@@ -22,9 +22,10 @@ from kerasrl_cb.networks.freezing import Trainability
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.spaces.precision import check_float32_holds
 from kerasrl_cb.utils.derived import Derived
-from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map
+from kerasrl_cb.utils.trees import tree_leaves, tree_map
 
 _CLONING_MINIBATCH = 64
+_READY_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "int64", "bool", "uint8")))
 
 
 class LearnerStats(Stats):
@@ -34,9 +35,7 @@ class LearnerStats(Stats):
         return self if name == "learner_stats" else {"loss": self.get("total_loss")}[name]
 
 
-def _narrowed(column: Tree) -> Tree:
-    if type(column) is not np.ndarray:
-        return tree_map(_narrowed, column)
+def _narrowed(column: np.ndarray) -> np.ndarray:
     return column.astype(np.float32) if column.dtype == np.float64 else column
 
 
@@ -113,12 +112,13 @@ class Learner:
             self._optimize([weights[place] for place in places])
 
     def numeric_columns(self, batch: SampleBatch) -> Columns:
-        columns = {
-            name: _narrowed(column)
-            for name, column in batch.items()
-            if name != "seq_lens"
-            and (column.dtype.kind in "biuf" if type(column) is np.ndarray else is_numeric(column))
-        }
+        columns = {}
+        for name, column in batch.items():
+            if type(column) is np.ndarray and column.dtype in _READY_DTYPES:
+                columns[name] = column
+            elif is_numeric(column):
+                columns[name] = tree_map(_narrowed, column)
+        columns.pop("seq_lens", None)
         if self._policy.builder.num_states:
             columns["trajectory_starts"] = np.append(True, batch.trajectory_ends()[:-1])
         columns.update(self.experience.derived_columns(batch))

@@ -117,7 +117,8 @@ class Replayed(Experience):
         most = max(1, _MAX_BYTES_PER_CALL // (size * row_bytes))
         for done in range(0, updates, most):
             batch = buffer.sample(min(most, updates - done) * size)
-            batch["rewards"] = self._outliers.tamed(batch["rewards"])
+            if (rewards := self._outliers.tamed(drawn := batch["rewards"])) is not drawn:
+                batch["rewards"] = rewards
             stats = learn(batch)
             if buffer.prioritized:
                 if "td_error" not in stats:

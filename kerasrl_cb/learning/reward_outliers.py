@@ -17,6 +17,9 @@ class RewardOutliers:
         self.largest = list(largest)
 
     def observe(self, rewards: np.ndarray) -> None:
+        # NumPy's overhead would be a noticeable part of a short off-policy round.
+        if len(rewards) < 32 and max(map(abs, rewards.tolist()), default=0) <= self.largest[0]:
+            return
         sizes = np.abs(rewards)
         if len(larger := sizes[sizes > self.largest[0]]):
             ranked = np.sort(np.append(larger[np.isfinite(larger)], self.largest))

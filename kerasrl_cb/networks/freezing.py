@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import keras
 
-from kerasrl_cb.compute.private_keras import all_layers, set_own_trainable
+from kerasrl_cb.compute.private_keras import all_layers, set_own_trainable, trainable_flags
 
 
 class Flags(NamedTuple):
@@ -20,7 +20,7 @@ class Trainability:
         self._weights = model.weights
 
     def read(self) -> Flags:
-        return Flags([x.trainable for x in self._layers], [x.trainable for x in self._weights])
+        return Flags(trainable_flags(self._layers), trainable_flags(self._weights))
 
     def write(self, flags: Flags) -> None:
         # Keras may wrap a model's layers differently in a clone. Its weights still line up.

@@ -45,7 +45,9 @@ class RunningMoments(keras.Layer):
     @property
     def deviation(self) -> tf.Tensor:
         stored = self.variance.value
-        return tf.sqrt(tf.where(stored < 0.0, -stored, stored + _FLOOR))
+        # 1, or 0 for a negated variance. A comparison would split LiteRT's fused graph in two.
+        has_floor = tf.clip_by_value(1.0 + stored / _TINY_VARIANCES[0], 0.0, 1.0)
+        return tf.sqrt(tf.abs(stored) + _FLOOR * has_floor)
 
     @property
     def root_mean_square(self) -> tf.Tensor:

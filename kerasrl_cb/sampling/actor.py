@@ -35,6 +35,7 @@ class Actor:
         self.has_critic = has_critic
         self.functions: dict[Hashable, Compiled] = derived.new_table()
         self._round = _Round()
+        self._asks_policy = self.is_scripted
 
     @property
     def is_scripted(self) -> bool:
@@ -91,6 +92,7 @@ class Actor:
 
     def begin_round(self, *, is_trained: bool = False) -> None:
         """Copies of the weights are good for one round only."""
+        self._asks_policy = self.is_scripted
         is_uniform = is_trained and self._policy.learner.experience.is_warming_up
         self._round.mode = "uniform" if is_uniform else "sample"
         for compiled in tuple(self.functions.values()):
@@ -106,7 +108,7 @@ class Actor:
 
         It draws the noise for exploring, unless `inputs` has some.
         """
-        if self.is_scripted:
+        if self._asks_policy:
             return self._ask_policy(inputs, generator, explore)
         if explore and "noise" not in inputs:
             inputs = {**inputs, "noise": self.noise(generator, tree_length(inputs["obs"]))}

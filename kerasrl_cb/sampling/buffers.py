@@ -92,6 +92,8 @@ class SlotBuffers:
         self._columns: dict[str, Tree] = {}
         self._length = self.first_row + num_timesteps + 1
         self._shared_cursor: int | None = self.first_row
+        # Until then, an open row holds inputs only.
+        self._writes_open_rows = False
         self._ids = np.zeros((self._length, num_slots, len(ID_COLUMNS)), np.int64)
         # Most fragments end at the same rows, so `take_until` keeps its latest index.
         self._last_ends = b""
@@ -194,6 +196,7 @@ class SlotBuffers:
         return inputs
 
     def write(self, slots: Slots, columns: Mapping[str, Tree]) -> None:
+        self._writes_open_rows = True
         self._put(self._open_rows(slots), columns)
 
     def make_room_for(self, name: str, row: Tree) -> None:
@@ -224,8 +227,11 @@ class SlotBuffers:
             top = int(following.max()) // len(self.cursor)
         if top >= self._length:
             self._grow(2 * self._length, len(self.cursor))
-        ids = _read(self._ids, at)
-        _write(self._ids, following, ids + _one_step(len(ids)))
+        if isinstance(at, int):
+            np.add(self._ids[at], _one_step(len(self.cursor)), self._ids[top])
+        else:
+            ids = _read(self._ids, at)
+            _write(self._ids, following, ids + _one_step(len(ids)))
         carried = {"obs": outcome["new_obs"]}
         if "new_action_mask" in outcome:
             carried["action_mask"] = outcome["new_action_mask"]
@@ -307,6 +313,12 @@ class SlotBuffers:
 
     def discard_until(self, ends: np.ndarray) -> None:
         """Moves the history before `ends`, and all rows from there on, to the front."""
+        is_everything = ends is self.cursor and not (self.first_row or self._writes_open_rows)
+        if is_everything and (row := self._shared_cursor) is not None:
+            for column in (self._ids, *map(self._columns.get, self._input_names)):
+                _write(column, 0, _read(column, row))
+            self.cursor, self._shared_cursor = np.zeros(len(ends), int), 0
+            return
         shifts = ends - self.first_row
         self.cursor = self.cursor - shifts
         top = int(self.cursor.max())

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NoReturn
-
-import tensorflow as tf
+from typing import Any, ClassVar, NoReturn
 
 from kerasrl_cb.utils.arguments import Check
 
@@ -37,6 +35,8 @@ class Config(Mapping[str, Any]):
         traced: the names that compiled code has read.
     """
 
+    traces_in_progress: ClassVar[int] = 0
+
     def __init__(self, values: Mapping[str, object], given: Iterable[str] = ()) -> None:
         self._values = dict(values)
         self.given = set(given)
@@ -48,7 +48,7 @@ class Config(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if self.is_being_built_in:
             self.built_in.add(name)
-        elif not tf.executing_eagerly():
+        elif Config.traces_in_progress:
             self.traced.add(name)
         return self._values[name]
 

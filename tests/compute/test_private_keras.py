@@ -37,6 +37,7 @@ def test_the_names_behind_freezing_and_added_losses():
     assert len(private_keras.take_added_losses([layer])) == 1 and not layer.losses
     private_keras.set_own_trainable(layer, False)
     assert not layer.trainable and layer.kernel.trainable
+    assert private_keras.trainable_flags([layer, layer.kernel]) == [False, True]
     layer.trainable = False
     assert len(private_keras.learnable_weights(layer)) == 2
     private_keras.return_to_before_init(layer)
