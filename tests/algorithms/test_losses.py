@@ -7,7 +7,8 @@ from gymnasium import spaces
 
 import kerasrl_cb as rl
 from kerasrl_cb.utils.trees import tree_map
-from tests.envs_with_known_answers import SCALAR, TWO
+from tests.envs_with_known_answers import SCALAR, TWO, Counter
+from tests.support import sample, small_ppo
 
 X = np.array([0.5, -1.0, 2.0])
 NEXT_X = np.array([1.0, 0.5, -1.5])
@@ -216,3 +217,27 @@ def test_default_dqn_keeps_its_values_near_what_cartpole_can_pay():
     policy = rl.DQN(rollout_fragment_length=32, seed=1)
     logs = policy.fit("CartPole-v1", epochs=4, num_envs=2, verbose=0).history
     assert 50 < max(logs["mean_q"]) < 150
+
+
+def test_ppo_gains_nothing_past_either_side_of_the_clip():
+    policy = linear(rl.PPO, num_sgd_iter=1, standardize_advantages=False)
+    set_head(policy.policy_network, [0.0, 0.0])
+    ratios, advantages = np.array([0.5, 2.0, 0.5]), np.array([-1.0, 10.0, 100.0])
+    columns = {"action_logp": np.log(0.5 / ratios), "action_dist_inputs": np.zeros((3, 2))}
+    batch = transitions(ACTIONS, advantages=advantages, value_targets=X, **columns)
+    assert policy.learn_on_batch(batch)["policy_loss"] == pytest.approx(-(-0.8 + 12 + 50) / 3)
+
+
+@pytest.mark.parametrize(("limit", "step"), [(10.0, 0.5**0.5), (0.1, 0.1)])
+def test_only_a_gradient_past_the_limit_is_scaled(limit, step):
+    policy = linear(rl.BC, grad_clip=limit)
+    set_head(policy.policy_network, [0.0, 0.0])
+    policy.learn_on_batch({"obs": np.zeros((1, 1)), "actions": [1]})
+    assert np.linalg.norm(policy.policy_network.head.bias.numpy()) == pytest.approx(step)
+
+
+def test_a_sequence_is_learned_as_it_was_acted_across_episodes():
+    policy = small_ppo(use_lstm=True, lstm_cell_size=4, max_seq_len=10)
+    batch = sample(policy, Counter(3))
+    values = policy.extra_action_outputs(policy.as_inputs(policy.prepare_batch(batch)))["vf_preds"]
+    np.testing.assert_allclose(values, batch["vf_preds"], atol=1e-5)

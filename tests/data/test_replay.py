@@ -124,3 +124,11 @@ def test_a_late_column_is_zero_before_and_the_dataset_sees_it():
     batch = next(buffer.as_dataset(32).as_numpy_iterator())
     np.testing.assert_array_equal(batch["bonus"], 5.0 * batch["obs"]["x"])
     assert 0 < batch["obs"]["x"].mean() < 1
+
+
+def test_weights_undo_the_preference_by_beta():
+    buffer = rl.ReplayBuffer(2, prioritized=True, alpha=1.0, beta=0.5, seed=0)
+    buffer.add(rl.SampleBatch(obs=[0, 1]))
+    buffer.update_priorities(np.arange(2), np.array([1.0, 4.0]))
+    rows = buffer.sample(100)
+    np.testing.assert_allclose(rows["weights"], np.array([1.0, 0.5])[rows["obs"]], rtol=1e-5)
