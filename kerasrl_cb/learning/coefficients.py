@@ -120,7 +120,8 @@ class Coefficients:
         """Whether something else has written to a scheduled coefficient."""
         if name not in self._schedules:
             return False
-        return read_scalar(self._all[name].variables()[0]) != np.float32(self._written[name])
+        due = self._schedules[name](self._run_state.clocks.progress)
+        return read_scalar(self._all[name].variables()[0]) != np.float32(due)
 
     def values(self) -> Values:
         return {name: list(map(read_scalar, c.variables())) for name, c in self._all.items()}

@@ -15,7 +15,7 @@ from kerasrl_cb.callbacks.keras_bridge import release_resources
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.remote.replicas import Findings, Mirror, ReplicatedModel, Update, packed
-from kerasrl_cb.sampling.options import WorkerOptions
+from kerasrl_cb.sampling.options import RunConfig, WorkerOptions
 from kerasrl_cb.sampling.worker import RolloutWorker
 from kerasrl_cb.utils.random import RandomStreams
 
@@ -78,7 +78,7 @@ class RemoteWorker:
             self.model,
             options,
             self.callbacks,
-            pickle.loads(setup.config),
+            RunConfig(self.model, pickle.loads(setup.config)),
             MetricsStore(keeps_journal=True),
             self.streams,
             index,

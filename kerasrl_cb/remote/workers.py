@@ -50,7 +50,7 @@ class RayWorkerSet(WorkerSet):
         shown = {
             k: v
             for k, v in config.items()
-            if k not in ("encoder", "validation_env", "validation_data")
+            if k not in (*model.config, "validation_env", "validation_data")
         }
         self._setup = Setup(
             list(sys.path),

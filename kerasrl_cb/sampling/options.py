@@ -1,7 +1,10 @@
-"""`WorkerOptions`: all that a worker needs to know about a run, here or on another machine."""
+"""All that a worker knows about a run, here or on another machine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
+from typing import Any
+
+from kerasrl_cb.sampling.protocols import PolicyHolder
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,33 @@ class WorkerOptions:
     is_training_env: bool = False
     # Whether to keep `infos` in the batches, because a callback here or on the driver sees them.
     shows_batches: bool = False
+
+
+class RunConfig(MutableMapping[str, Any]):
+    """What hooks see as `config`: the model's settings as they are now, and the run's arguments."""
+
+    def __init__(self, model: PolicyHolder, arguments: dict[str, object]) -> None:
+        self._model, self._own = model, arguments
+
+    def __getitem__(self, name: str) -> Any:
+        return self._own[name] if name in self._own else self._model.config[name]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if name in self._model.config:
+            self._model.config[name] = value
+        self._own[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._own[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._model.config, *self._own]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def copy(self) -> dict[str, object]:
+        return dict(self)

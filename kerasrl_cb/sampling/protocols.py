@@ -88,6 +88,7 @@ class Roster(Protocol):
 class PolicyHolder(Protocol):
     """A `MultiAgentPolicy`, or a lone policy as the only one of its roster."""
 
+    config: Config
     run_state: RunState
     stop_training: bool
 

@@ -22,6 +22,7 @@ from kerasrl_cb.data.offline import is_recorded_data
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
 from kerasrl_cb.learning.coefficients import RATE
 from kerasrl_cb.remote.workers import RayWorkerSet
+from kerasrl_cb.sampling.options import RunConfig
 from kerasrl_cb.sampling.worker import find_policy
 from kerasrl_cb.sampling.worker_set import WorkerSet
 from kerasrl_cb.training import results
@@ -29,7 +30,7 @@ from kerasrl_cb.training.checkpoints import Checkpoints, checkpoint_files
 from kerasrl_cb.training.offline import DataRounds
 from kerasrl_cb.training.protocols import TrainedModel, TrainedPolicy
 from kerasrl_cb.training.rounds import EnvRounds, Rounds
-from kerasrl_cb.training.settings import DEFAULT_STEPS_PER_EPOCH, RunConfig, RunSettings
+from kerasrl_cb.training.settings import DEFAULT_STEPS_PER_EPOCH, RunSettings
 from kerasrl_cb.training.validation import Validation
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike

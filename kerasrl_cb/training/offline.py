@@ -12,6 +12,7 @@ from kerasrl_cb.callbacks.metrics import MetricsLogger
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import MISSING_COLUMN
+from kerasrl_cb.spaces.precision import check_float32_holds
 from kerasrl_cb.training.protocols import TrainedModel
 from kerasrl_cb.training.recorded_rows import in_policy_terms, lone_policy, open_data
 from kerasrl_cb.training.rounds import Rounds, check_rate_is_on_schedule
@@ -54,6 +55,9 @@ class DataRounds(Rounds):
         shuffler = policy.learner.experience.data_shuffler()
         for rows in self._data.windows(shuffler):
             window = in_policy_terms(policy, rows)
+            if not policy.run_state.clocks.progress:
+                # Guessed spaces are float32, so the learner would see only what is left.
+                check_float32_holds(policy.observation_layout, rows["obs"])
             if "action_mask" in window:
                 policy.run_state.has_seen_info_mask = True
             order = shuffler.permutation(window.count) if shuffler else np.arange(window.count)

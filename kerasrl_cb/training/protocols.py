@@ -18,7 +18,6 @@ from kerasrl_cb.remote.replicas import (
 )
 from kerasrl_cb.sampling.protocols import Actions
 from kerasrl_cb.utils.archive import Json
-from kerasrl_cb.utils.config import Config
 from kerasrl_cb.utils.trees import Tree
 
 
@@ -59,7 +58,6 @@ class RunPersistence(Blueprinted, Protocol):
 
 
 class TrainedModel(ReplicatedModel, Protocol):
-    config: Config
     history: keras.callbacks.History
 
     @property

@@ -1,11 +1,10 @@
 """The arguments of `fit` and `Algorithm`, checked before anything is made."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 from kerasrl_cb.sampling.options import WorkerOptions
-from kerasrl_cb.training.protocols import TrainedModel
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.arguments import boolean, count, optional, positive_count
 
@@ -87,30 +86,3 @@ class RunSettings:
             self.no_done_at_end,
             shows_batches=shows_batches,
         )
-
-
-class RunConfig(MutableMapping[str, Any]):
-    """What hooks see as `config`: the model's settings as they are now, and the run's arguments."""
-
-    def __init__(self, model: TrainedModel, arguments: dict[str, object]) -> None:
-        self._model, self._own = model, arguments
-
-    def __getitem__(self, name: str) -> Any:
-        return self._own[name] if name in self._own else self._model.config[name]
-
-    def __setitem__(self, name: str, value: object) -> None:
-        if name in self._model.config:
-            self._model.config[name] = value
-        self._own[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._own[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*self._model.config, *self._own]))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))

@@ -175,3 +175,8 @@ def test_the_error_for_a_text_mission_gives_the_line_that_drops_it():
     scope = {"env": env, "gymnasium": gym}
     exec(str(caught.value).split("`")[-2], scope)
     assert set(sample(small_ppo(), scope["env"])["obs"]) == {"image", "direction"}
+
+
+def test_returns_add_up_while_some_copies_only_reset():
+    history = fit(small_ppo(), SyncVectorEnv([lambda: Counter(3), lambda: Counter(7)])).history
+    assert (history["episode_return_min"], history["episode_return_max"]) == ([3], [7])

@@ -11,6 +11,7 @@ from tests.support import (
     TrainBatches,
     each_epoch,
     fit,
+    reloaded,
     same_weights,
     small_dqn,
     small_ppo,
@@ -231,3 +232,13 @@ def test_a_team_leaves_its_optimizers_names_and_shows_each_rate():
 def test_other_precisions_are_refused_at_once(dtype):
     with pytest.raises(ValueError, match=f"`dtype` must be.*{dtype}"):
         rl.PPO(dtype=dtype)
+
+
+def test_a_loaded_policy_with_a_schedule_joins_a_run(tmp_path):
+    fit(veteran := small_ppo(lr_schedule=[(0, 1e-3), (100, 0.0)]), Counter)
+    team = rl.MultiAgentPolicy({"a": small_ppo(), "b": small_ppo()})
+    with rl.Algorithm(team, Lifetimes, num_envs=1, steps_per_epoch=10) as run:
+        run.train()
+        added = run.add_policy("c", reloaded(veteran, tmp_path))
+        run.train()
+    assert float(added.cur_lr) == pytest.approx(7e-4)

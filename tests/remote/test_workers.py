@@ -213,6 +213,7 @@ class TestOnOneRay:
             run.get_policy().configure(gamma=0.0, lambda_=0.0)
             batch = run.workers.foreach_worker(lambda w: w.worker_index and w.sample())[1]
             np.testing.assert_allclose(batch["value_targets"], 1.0, atol=1e-5)
+            assert run.workers.foreach_worker(lambda w: w.config["gamma"]) == [0, 0]
             with pytest.raises(RuntimeError, match="hook of the driver"):
                 run.workers.foreach_worker(
                     lambda w: w.worker_index and w.get_policy().configure(gamma=0.5).name

@@ -182,3 +182,9 @@ def test_the_bar_says_when_no_episode_ended(capsys):
     fit(small_ppo(), Counter(15), epochs=4, steps_per_epoch=10, verbose=2)
     lines = capsys.readouterr().out.splitlines()
     assert ["no episode ended" in line for line in lines] == [True, False, False, True]
+
+
+def test_recorded_rows_that_float32_cannot_tell_apart_are_an_error():
+    actions = np.arange(40) % 2
+    with pytest.raises(ValueError, match="float32, which cannot hold"):
+        rl.BC().fit(1.7e9 + 60.0 * actions[:, None], actions, verbose=0)
