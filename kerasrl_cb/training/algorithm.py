@@ -26,7 +26,7 @@ from kerasrl_cb.sampling.options import RunConfig
 from kerasrl_cb.sampling.worker import find_policy
 from kerasrl_cb.sampling.worker_set import WorkerSet
 from kerasrl_cb.training import results
-from kerasrl_cb.training.checkpoints import Checkpoints, checkpoint_files
+from kerasrl_cb.training.checkpoints import Checkpoints
 from kerasrl_cb.training.offline import DataRounds
 from kerasrl_cb.training.protocols import TrainedModel, TrainedPolicy
 from kerasrl_cb.training.rounds import EnvRounds, Rounds
@@ -303,10 +303,6 @@ class Algorithm:
         """Writes a checkpoint of the whole run, and keeps the folder's latest `keep`."""
         keep = arguments.optional(arguments.positive_count)("keep", keep)
         return str(self.checkpoints.save(Path(directory), keep))
-
-    @staticmethod
-    def has_checkpoint(directory: PathLike) -> bool:
-        return bool(checkpoint_files(Path(directory)))
 
     def restore(self, directory: PathLike) -> None:
         """Takes up a folder's latest checkpoint, or the given file. Episodes start afresh.

@@ -86,3 +86,10 @@ def test_a_checkpoint_resumes_under_the_defaults_that_it_was_trained_with(tmp_pa
     check(policy, "dqn")
     history = fit(policy, Counter, Checkpoint(tmp_path), epochs=2).history
     assert history["cur_lr"] == pytest.approx([5e-4] * 2) and len(policy.replay_buffer) == 40
+
+
+def test_a_recordings_masks_still_allow_its_actions():
+    """Of `Dict(verb=Discrete(2), object=Discrete(3))`, only verb 1 and object 0 were allowed."""
+    row = next(iter(rl.load_samples(FOLDER / "masked")))
+    assert row["action_mask"].numpy().tolist() == [0, 1, 1, 0, 0]
+    assert (row["actions"]["verb"], row["actions"]["object"]) == (1, 0)

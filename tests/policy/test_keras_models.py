@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import kerasrl_cb as rl
+from kerasrl_cb.compute import portable
 from tests.envs_with_known_answers import SCALAR, AnySpaces, Counter, Lifetimes
 from tests.support import (
     FORMATS,
@@ -251,3 +252,17 @@ def test_layers_that_the_converters_lack(kind, format, tmp_path):
     np.testing.assert_allclose(
         served["actions"], policy.predict(observations), rtol=1e-3, atol=1e-3
     )
+
+
+def test_a_runner_that_differs_from_tensorflow_is_not_trusted(tmp_path, monkeypatch):
+    # LiteRT's own softplus stops at 88.
+    monkeypatch.delitem(portable.FOR_LITERT, "Softplus")
+    env = AnySpaces(spaces.Box(900, 1100, (3,)), spaces.Discrete(4))
+    policy = small_ppo(activation="softplus", normalize_observations=False)
+    batch = sample(policy, env)
+    learned = policy.action_distribution(batch).log_prob(batch["actions"])
+    np.testing.assert_allclose(batch["action_logp"], learned, atol=1e-3)
+    policy.policy_network.head.set_weights([np.eye(8, 4), np.arange(4.0)])
+    with pytest.raises(ValueError, match="would act differently in litert"):
+        policy.export(tmp_path / "policy.tflite", "litert")
+    assert not list(tmp_path.iterdir())
