@@ -82,7 +82,7 @@ class SlotBuffers:
         self._initial_memory = policy.action_runner.initial_memory()
         self.num_states = len(self._initial_memory)
         self._memory = [(f"state_in_{i}", f"state_out_{i}") for i in range(self.num_states)]
-        self._max_seq_len = policy.config.get("max_seq_len") if self._memory else None
+        self._config = policy.config
         self._input_names = ["obs", *(name for name, _ in self._memory)]
 
         # Rows before `first_row` are history, kept over a cut for the views.
@@ -293,8 +293,8 @@ class SlotBuffers:
             rows_after = np.repeat(last_rows, np.diff(last_rows, prepend=-1)) - np.arange(len(rows))
             for name, view in self._training_views.items():
                 batch[name] = self._view(view, rows, slots, rows_after)
-        if self._max_seq_len:
-            batch["seq_lens"] = batch.sequence_lengths(self._max_seq_len)
+        if self._memory and (longest := self._config.get("max_seq_len")):
+            batch["seq_lens"] = batch.sequence_lengths(longest)
         return batch
 
     def take_until(self, ends: np.ndarray) -> SampleBatch:
