@@ -1,6 +1,7 @@
 """`Configurer`: changes a policy's settings, together with all that depends on them."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import keras
@@ -36,6 +37,7 @@ class Configurer:
     ) -> None:
         self._policy, self._derived, self._check_spaces = policy, derived, check_spaces
         self._config = policy.config
+        self._may_replace_optimizer = False
 
     def differing(self, settings: Mapping[str, object]) -> dict[str, object]:
         own = self._config.snapshot()
@@ -114,6 +116,15 @@ class Configurer:
         if optimizer.built and not own >= set(map(id, optimized_variables(optimizer))):
             raise ValueError("This optimizer was built for another model. Pass a new one.")
 
+    @contextlib.contextmanager
+    def replacing_optimizer(self) -> Iterator[None]:
+        """Otherwise that is refused, since `lr` would no longer be the rate in use."""
+        self._may_replace_optimizer = True
+        try:
+            yield
+        finally:
+            self._may_replace_optimizer = False
+
     def take_rate_from_optimizer(self) -> None:
         rate = rate_holders(self._policy.optimizer)[0].learning_rate
         self._config.change({"lr": shortest_decimal(float(keras.ops.convert_to_numpy(rate)))})
@@ -127,6 +138,8 @@ class Configurer:
                 f"`{name}` is a part of every policy. Change settings with `policy.configure`, and "
                 "give your own attribute another name."
             )
+        if name == "optimizer" and not self._may_replace_optimizer:
+            raise AttributeError("Call `policy.compile(optimizer)`, which also updates `lr`.")
         is_coefficient = policy.learner.coefficients.holds(vars(policy).get(name))
         is_setting = (
             name in self._config and name not in vars(policy) and not hasattr(type(policy), name)

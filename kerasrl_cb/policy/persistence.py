@@ -113,10 +113,15 @@ class PolicyPersistence:
         policy = self._policy
         optimizer = keras.saving.deserialize_keras_object(saved["optimizer"])
         slots.set_decay_exclusions(optimizer, policy.weights, saved.get("decay_exclusions", ()))
-        policy.optimizer = optimizer
+        policy.persistence.take_optimizer(optimizer)
         policy.compile(run_eagerly=saved["run_eagerly"], jit_compile=saved["jit_compile"])
         if self._is_from_format_1 and not isinstance(slots.with_inner(optimizer)[-1], FusedAdam):
             self._configurer.take_rate_from_optimizer()
+
+    def take_optimizer(self, optimizer: keras.optimizers.Optimizer) -> None:
+        """One that goes with the settings as they are, though its rate may have adapted."""
+        with self._configurer.replacing_optimizer():
+            self._policy.optimizer = optimizer
 
     def get_facts(self) -> dict[str, object]:
         """What goes beside the weights, wherever they are saved."""
@@ -278,7 +283,7 @@ class PolicyPersistence:
         construction.make_again(policy, recipe._replace(settings=settings))
         policy.config.change(earlier.changes | changed)
         policy.run_state.is_replica = run_state.is_replica
-        policy.optimizer = optimizer
+        policy.persistence.take_optimizer(optimizer)
         policy.compile(**how)  # type: ignore[arg-type]
         policy.learner.coefficients.follow_settings(changed)
         policy.persistence.set_spaces(spaces)

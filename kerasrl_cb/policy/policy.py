@@ -166,7 +166,8 @@ class Policy(Trainable, PolicyDefinition):
             optimizer = keras.optimizers.get(description)
         optimizer = optimizer or current
         self._configurer.check_optimizer(optimizer)
-        super().compile(optimizer, run_eagerly=run_eagerly, jit_compile=jit is True, **options)
+        with self._configurer.replacing_optimizer():
+            super().compile(optimizer, run_eagerly=run_eagerly, jit_compile=jit is True, **options)
         if brings_rate:
             self._configurer.take_rate_from_optimizer()
         self.learner.jit = jit

@@ -47,7 +47,7 @@ def stage_run_state(policy: "Policy", state: Json, first: Json, rate_has_adapted
     stand_in = construction.make(
         type(policy), recipe._replace(settings={**recipe.settings, **settings})
     )
-    stand_in.optimizer = copy_optimizer(policy.optimizer)
+    stand_in.persistence.take_optimizer(copy_optimizer(policy.optimizer))
     _stage(stand_in, state, None)
 
     def commit() -> None:

@@ -178,6 +178,8 @@ def test_an_optimizers_rate_becomes_the_setting():
     policy = small_ppo()
     policy.compile(keras.optimizers.SGD(0.02))
     assert policy.config["lr"] == 0.02
+    with pytest.raises(AttributeError, match="compile"):
+        policy.optimizer = keras.optimizers.SGD(0.5)
     policy.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 10)))
     with pytest.raises(ValueError, match="schedule of its own"):
         policy.configure(lr=0.5)
