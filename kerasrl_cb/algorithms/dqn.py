@@ -68,7 +68,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
             lambda: [epsilon],
             report=lambda: epsilon,
         )
-        self._add_coefficient("cur_epsilon", coefficient)
+        self.learner.coefficients.add("cur_epsilon", coefficient)
 
     def build_networks(self) -> None:
         outputs = self.action_size + self.config["dueling"]

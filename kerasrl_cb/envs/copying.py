@@ -86,9 +86,8 @@ def _same_play(first: gym.Env, second: gym.Env) -> bool:
 
 
 def _check_is_same(original: object, rebuilt: object) -> bool:
-    """Plays both if a part, such as a physics engine, could only be made anew. Says if it did."""
-    is_whole = len(copyable_attributes(original)) == len(vars(original))
-    if is_whole or not (isinstance(original, gym.Env) and isinstance(rebuilt, gym.Env)):
+    """For when a part, such as a physics engine, was made anew. Says if it played both."""
+    if not (isinstance(original, gym.Env) and isinstance(rebuilt, gym.Env)):
         return False
     if not any(_same_play(original, rebuilt) for _ in range(_PROBES)):
         raise TypeError("a part of it can only be made anew, and then plays differently")
@@ -105,8 +104,10 @@ def independent_copy(env: Env) -> tuple[Env, bool]:
     for core in cores_of(env):
         if isinstance(core, EzPickle):
             memo[id(core)] = rebuilt = rebuild(type(core), copy.deepcopy(core.__getstate__()))
-            vars(rebuilt).update(copy.deepcopy(copyable_attributes(core), memo))
-            was_played |= _check_is_same(core, rebuilt)
+            attributes = copyable_attributes(core)
+            vars(rebuilt).update(copy.deepcopy(attributes, memo))
+            if len(attributes) < len(vars(core)):
+                was_played |= _check_is_same(core, rebuilt)
     return copy.deepcopy(env, memo), was_played
 
 

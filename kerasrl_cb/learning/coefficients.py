@@ -62,6 +62,7 @@ class Coefficients:
 
     def add(self, name: str, coefficient: Coefficient) -> None:
         self._all[name] = coefficient
+        self._restart(name)
 
     @property
     def setting_names(self) -> set[str]:
@@ -81,7 +82,7 @@ class Coefficients:
     def restart_adapted(self, state_keys: Collection[str]) -> None:
         for name, coefficient in self._all.items():
             if coefficient.state_key in state_keys:
-                self.restart(name)
+                self._restart(name)
 
     def holds(self, value: object) -> bool:
         if not isinstance(value, keras.Variable):
@@ -96,7 +97,7 @@ class Coefficients:
             write_variable(variable, value)
         self._written[name] = value
 
-    def restart(self, name: str) -> None:
+    def _restart(self, name: str) -> None:
         """Sets it from its settings, and drops whatever it had adapted to."""
         self._schedules.pop(name, None)
         if isinstance(course := self._all[name].course(), PiecewiseSchedule):
@@ -107,7 +108,7 @@ class Coefficients:
     def follow_settings(self, changed: Collection[str]) -> None:
         for name, coefficient in self._all.items():
             if set(coefficient.settings) & set(changed):
-                self.restart(name)
+                self._restart(name)
 
     def follow_schedules(self, *, always: bool = False) -> None:
         """Much of a run is past the last point, so it writes only new values unless `always`."""

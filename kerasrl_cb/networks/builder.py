@@ -70,6 +70,10 @@ class NetworkBuilder:
             return self.observations.space, self.actions.space
         return self._config["observation_space"], self._config["action_space"]
 
+    @property
+    def has_networks(self) -> bool:
+        return bool(self.normalizers)
+
     def require_built(self) -> None:
         if not self.is_built:
             raise ValueError(

@@ -105,7 +105,7 @@ class PolicyDefinition(keras.Model):
     # Mixins extend the next three, each calling `super()` first.
 
     def _add_coefficients(self) -> None:
-        self._add_coefficient(RATE, self._rate())
+        self.learner.coefficients.add(RATE, self._rate())
 
     def _complete_networks(self) -> None:
         """After `build_networks`."""
@@ -117,10 +117,6 @@ class PolicyDefinition(keras.Model):
         return Coefficient(
             ("lr",), lambda: self.config["lr"], lambda: rate_variables(self.optimizer)
         )
-
-    def _add_coefficient(self, name: str, coefficient: Coefficient) -> None:
-        self.learner.coefficients.add(name, coefficient)
-        self.learner.coefficients.restart(name)
 
     @property
     def observation_layout(self) -> Layout:

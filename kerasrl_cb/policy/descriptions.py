@@ -55,6 +55,14 @@ def describe(policy: "Policy") -> dict[str, object]:
     return {name: _described(value) for name, value in values.items()}
 
 
+def refuse_differences(differences: list[str], remedy: str = "") -> None:
+    if differences:
+        raise ValueError(
+            f"The settings do not match the checkpoint's: {'; '.join(differences)}. Give a new "
+            f"run a folder of its own.{remedy}"
+        )
+
+
 def settings_to_resume_with(
     policy: "Policy", latest: Description, first: Description
 ) -> dict[str, object]:
@@ -71,9 +79,5 @@ def settings_to_resume_with(
             taken[name] = settings_from_json({name: saved})[name] if name == _VIEWS else saved
         else:
             differences.append(f"`{name}` is {own!r:.200} here, and {saved!r:.200} there")
-    if differences:
-        raise ValueError(
-            f"The settings do not match the checkpoint's: {'; '.join(differences)}. Give a new "
-            "run a folder of its own. To change this one, resume it and then call `configure`."
-        )
+    refuse_differences(differences, " To change this one, resume it and then call `configure`.")
     return checked_settings(type(policy), taken)

@@ -103,7 +103,7 @@ class EntropyCoeffSchedule(Mixin):
         weight = self.add_scalar("entropy_coeff", 0.0)
         self.entropy_coeff = weight
         names = ("entropy_coeff", "entropy_coeff_schedule")
-        self._add_coefficient(
+        self.learner.coefficients.add(
             "entropy_coeff", Coefficient(names, course, lambda: [weight], lambda: weight)
         )
 
@@ -132,7 +132,7 @@ class KLCoeffMixin(Mixin):
             lambda: [weight],
             state_key="current_kl_coeff",
         )
-        self._add_coefficient("cur_kl_coeff", coefficient)
+        self.learner.coefficients.add("cur_kl_coeff", coefficient)
 
     @property
     def kl_coeff_val(self) -> float:

@@ -8,6 +8,7 @@ import keras
 from kerasrl_cb.compute.private_keras import all_layers, building_at_once
 from kerasrl_cb.learning.experience import Commit
 from kerasrl_cb.policy import format_1
+from kerasrl_cb.policy.descriptions import refuse_differences
 from kerasrl_cb.policy.mapping import AgentMapping
 from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
 
@@ -127,11 +128,7 @@ class TeamPersistence:
         known = (None, saved["policies_to_train"], first.get("to_train", to_train))
         if to_train not in known:
             differences.append(f"`policies_to_train` is {to_train} here, and {known[1]} there")
-        if differences:
-            raise ValueError(
-                f"The settings do not match the checkpoint's: {'; '.join(differences)}. Give a "
-                "new run a folder of its own."
-            )
+        refuse_differences(differences)
 
     def blueprint(self) -> Callable[[], "MultiAgentPolicy"]:
         from kerasrl_cb.policy.multi_agent import MultiAgentPolicy

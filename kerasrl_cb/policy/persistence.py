@@ -113,7 +113,7 @@ class PolicyPersistence:
         policy = self._policy
         optimizer = keras.saving.deserialize_keras_object(saved["optimizer"])
         slots.set_decay_exclusions(optimizer, policy.weights, saved.get("decay_exclusions", ()))
-        policy.persistence.take_optimizer(optimizer)
+        self.take_optimizer(optimizer)
         policy.compile(run_eagerly=saved["run_eagerly"], jit_compile=saved["jit_compile"])
         if self._is_from_format_1 and not isinstance(slots.with_inner(optimizer)[-1], FusedAdam):
             self._configurer.take_rate_from_optimizer()

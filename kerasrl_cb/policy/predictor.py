@@ -162,7 +162,7 @@ class Predictor:
         return layout.unstack(actions)[0], [x[0] for x in state_out or ()], tree_rows(extra, 0)
 
     def _require_no_memory(self) -> None:
-        if hasattr(self._builder, "input_encoder"):
+        if self._builder.has_networks:
             serving = self.serving(False)
             has_memory = bool(serving.initial_state) or serving.needs_prev_reward
         else:

@@ -52,7 +52,7 @@ class Actor:
 
     def initial_memory(self) -> list[np.ndarray]:
         """The recurrent state at an episode's start: the LSTMs', or a script's own."""
-        if hasattr(self._builder, "input_encoder"):
+        if self._builder.has_networks:
             return self._builder.initial_memory()
         return [np.asarray(state) for state in self._policy.get_initial_state()]
 
