@@ -11,8 +11,12 @@ from benchmarks.learning_tasks import TASKS
 
 
 def runs_of(results: Results, name: str) -> list[dict]:
-    keys = (f"{name} {seed}" for seed in range(TASKS[name].seeds))
+    keys = (f"{name} {seed}" for seed in TASKS[name].seeds)
     return [results[key] for key in keys if key in results]
+
+
+def shown(score: float) -> str:
+    return f"{score:,.{2 if abs(score) < 10 else 0}f}".replace("-", "−")
 
 
 def report(results: Results) -> None:
@@ -22,27 +26,15 @@ def report(results: Results) -> None:
     for name, task in TASKS.items():
         if runs := runs_of(results, name):
             scores = [run["score"] for run in runs]
-            shown = [
-                f"{score:,.0f}".replace("-", "−") for score in (statistics.median(scores), *scores)
-            ]
-            label = task.policy + (", LSTM" if task.settings.get("use_lstm") else "")
-            kind = "tuned" if task.settings else "defaults"
-            rows.append(
-                [
-                    label,
-                    task.env,
-                    f"{task.steps:,}",
-                    kind,
-                    f"**{shown[0]}**",
-                    task.target,
-                    "; ".join(shown[1:]),
-                ]
-            )
-            if runs[0]["steps"]:
-                curves[f"{label}: {task.env}"] = runs
-    write_table(
-        "learning", ["Policy", "Env", "Steps", "Settings", "Median", "Target", "Every seed"], rows
-    )
+            label = ", ".join([task.policy, *(f"`{k}={v}`" for k, v in task.settings.items())])
+            env = task.env
+            if task.reward_scale == 1.0:
+                curves[f"{task.policy}: {env}"] = runs
+            else:
+                env += f", rewards × {task.reward_scale:,g}"
+            median, every = shown(statistics.median(scores)), "; ".join(map(shown, scores))
+            rows.append([label, env, f"{task.steps:,}", f"**{median}**", task.target, every])
+    write_table("learning", ["Policy", "Env", "Steps", "Median", "Target", "Every seed"], rows)
 
     height = -(-len(curves) // 4)
     figure = Figure(figsize=(13, 2.3 * height + 0.3), layout="constrained")
@@ -64,12 +56,11 @@ def main() -> None:
     options, results = parser.parse_args(), Results("learning")
 
     def train(name: str, seed: int) -> None:
-        is_peer = TASKS[name].policy.startswith("SBX")
-        run = run_module("benchmarks.learning_run", name, seed, peer=is_peer, variables=ONE_THREAD)
+        run = run_module("benchmarks.learning_run", name, seed, variables=ONE_THREAD)
         results[f"{name} {seed}"] = run
         print(f"{name}, seed {seed}: {run['score']:.1f}", flush=True)
 
-    jobs = [(name, seed) for name in options.tasks or TASKS for seed in range(TASKS[name].seeds)]
+    jobs = [(name, seed) for name in options.tasks or TASKS for seed in TASKS[name].seeds]
     on_all_cores(
         train, [job for job in jobs if not (options.resume and f"{job[0]} {job[1]}" in results)]
     )

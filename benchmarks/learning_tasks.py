@@ -1,116 +1,77 @@
-"""The learning benchmark's rows. Tuned settings live here, and never in the package."""
+"""The learning benchmark's rows. Each has the defaults, but for the settings given here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+# The defaults were chosen on seeds 0 to 4.
+FIRST_SEED = 100
+NO_VELOCITIES = "CartPole without velocities"
 
 
 @dataclass(frozen=True)
 class Task:
+    """With a `reward_scale`, the policy also sees 100 x + 1,000. Scores are in the first units."""
+
     policy: str
     env: str
     steps: int
-    target: str
+    target: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
-    num_envs: int | None = None
-    seeds: int = 5
+    reward_scale: float = 1.0
+    num_seeds: int | None = None
 
+    @property
+    def seeds(self) -> range:
+        is_mujoco = self.env.endswith("-v5")
+        return range(FIRST_SEED, FIRST_SEED + (self.num_seeds or (3 if is_mujoco else 5)))
 
-def decay(start: float, steps: int) -> list[tuple[int, float]]:
-    return [(0, start), (steps, 0.0)]
+    def make_env(self) -> gym.Env:
+        if self.env == NO_VELOCITIES:
+            from examples.lstm import cartpole_without_velocities
 
+            return cartpole_without_velocities()
+        if self.env.startswith("MiniGrid"):
+            from minigrid.wrappers import ImgObsWrapper
 
-NO_VELOCITIES = "CartPole without velocities"
-_PARTLY_OBSERVED = {
-    "rollout_fragment_length": 128,
-    "minibatch_size": 256,
-    "lr_schedule": decay(2e-3, 150_000),
-}
+            return ImgObsWrapper(gym.make(self.env))
+        env = gym.make(self.env)
+        if self.reward_scale == 1.0:
+            return env
+        unbounded = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
+        env = gym.wrappers.TransformObservation(env, lambda x: 100 * x + 1000, unbounded)
+        return gym.wrappers.TransformReward(env, lambda reward: self.reward_scale * reward)
+
 
 TASKS = {
-    "ppo-cartpole": Task("PPO", "CartPole-v1", 100_000, "495, none under 400"),
-    "ppo-acrobot": Task("PPO", "Acrobot-v1", 300_000, "−86"),
-    "ppo-pendulum": Task(
-        "PPO",
-        "Pendulum-v1",
-        200_000,
-        "−180",
-        {"gamma": 0.95, "lr_schedule": decay(2e-3, 200_000), "kl_coeff": 0},
-    ),
-    "ppo-lunarlander": Task(
-        "PPO",
-        "LunarLander-v3",
-        1_000_000,
-        "245",
-        {
-            "gamma": 0.999,
-            "lambda_": 0.98,
-            "entropy_coeff": 0.01,
-            "minibatch_size": 256,
-            "lr_schedule": decay(1e-3, 1_000_000),
-            "kl_coeff": 0,
-        },
-        num_envs=16,
-    ),
-    "ppo-hopper": Task("PPO", "Hopper-v5", 1_000_000, "2,400", seeds=3),
-    "ppo-halfcheetah": Task(
-        "PPO",
-        "HalfCheetah-v5",
-        1_000_000,
-        "5,000",
-        {
-            "gamma": 0.98,
-            "lambda_": 0.92,
-            "activation": "relu",
-            "hidden_units": [128, 128],
-            "initial_log_std": -1.5,
-            "minibatch_size": 256,
-            "lr_schedule": decay(4e-4, 1_000_000),
-            "kl_coeff": 0,
-        },
-        seeds=3,
-    ),
-    "ppo-lstm": Task("PPO", NO_VELOCITIES, 150_000, "490", _PARTLY_OBSERVED | {"use_lstm": True}),
-    "ppo-no-memory": Task("PPO", NO_VELOCITIES, 150_000, "under 100", _PARTLY_OBSERVED),
-    "pg-cartpole": Task("PG", "CartPole-v1", 500_000, "475"),
-    "a2c-cartpole": Task("A2C", "CartPole-v1", 500_000, "475"),
-    "dqn-cartpole": Task("DQN", "CartPole-v1", 100_000, "475"),
-    "dqn-acrobot": Task(
-        "DQN",
-        "Acrobot-v1",
-        120_000,
-        "−80",
-        {
-            "grad_clip": 10.0,
-            "lr_schedule": decay(2e-3, 120_000),
-            "gradient_steps": 16,
-            "train_batch_size": 128,
-        },
-        num_envs=8,
-    ),
-    "dqn-mountaincar": Task(
-        "DQN",
-        "MountainCar-v0",
-        120_000,
-        "−110",
-        # RL Baselines3 Zoo's settings, and then a falling rate.
-        {
-            "hidden_units": [256, 256],
-            "grad_clip": 10.0,
-            "normalize_observations": False,
-            "double_q": False,
-            "dueling": False,
-            "gamma": 0.98,
-            "lr_schedule": [(60_000, 4e-3), (120_000, 0.0)],
-            "epsilon_schedule": [(0, 1.0), (24_000, 0.07)],
-            "replay_capacity": 10_000,
-            "target_network_update_freq": 600,
-            "rollout_fragment_length": 16,
-            "gradient_steps": 8,
-            "train_batch_size": 128,
-        },
-    ),
-    "sac-pendulum": Task("SAC", "Pendulum-v1", 20_000, "−165"),
-    "td3-pendulum": Task("TD3", "Pendulum-v1", 20_000, "−165"),
-    "sac-halfcheetah": Task("SAC", "HalfCheetah-v5", 100_000, "SBX's", seeds=3),
-    "sbx-halfcheetah": Task("SBX's SAC", "HalfCheetah-v5", 100_000, "", seeds=3),
+    "ppo-cartpole": Task("PPO", "CartPole-v1", 100_000, "500"),
+    "ppo-acrobot": Task("PPO", "Acrobot-v1", 300_000, "−80"),
+    "ppo-pendulum": Task("PPO", "Pendulum-v1", 100_000, "−172"),
+    "ppo-mountaincar": Task("PPO", "MountainCar-v0", 500_000, "−115"),
+    "ppo-mountaincar-continuous": Task("PPO", "MountainCarContinuous-v0", 100_000, "90"),
+    "ppo-lunarlander": Task("PPO", "LunarLander-v3", 500_000, "260"),
+    "ppo-halfcheetah": Task("PPO", "HalfCheetah-v5", 1_000_000, "5,800"),
+    "ppo-hopper": Task("PPO", "Hopper-v5", 1_000_000, "3,300"),
+    "ppo-walker": Task("PPO", "Walker2d-v5", 1_000_000, "4,000"),
+    "ppo-ant": Task("PPO", "Ant-v5", 1_000_000, "2,600"),
+    "ppo-swimmer": Task("PPO", "Swimmer-v5", 1_000_000, "282", {"gamma": 0.9999}),
+    "ppo-doorkey": Task("PPO", "MiniGrid-DoorKey-5x5-v0", 100_000, "0.9"),
+    "ppo-lstm": Task("PPO", NO_VELOCITIES, 150_000, "", {"use_lstm": True}),
+    "pg-cartpole": Task("PG", "CartPole-v1", 500_000),
+    "a2c-cartpole": Task("A2C", "CartPole-v1", 500_000, "none under 450"),
+    "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, "500"),
+    "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, "−80"),
+    "dqn-mountaincar": Task("DQN", "MountainCar-v0", 120_000, "−105"),
+    "dqn-lunarlander": Task("DQN", "LunarLander-v3", 100_000, "200, none under 100"),
+    "sac-pendulum": Task("SAC", "Pendulum-v1", 10_000, "−165"),
+    "td3-pendulum": Task("TD3", "Pendulum-v1", 10_000, "−165"),
+    "sac-mountaincar-continuous": Task("SAC", "MountainCarContinuous-v0", 50_000, "93"),
+    "sac-halfcheetah": Task("SAC", "HalfCheetah-v5", 100_000, "5,300"),
+}
+TASKS |= {
+    f"{name}-times-{scale:g}": replace(TASKS[name], target="", reward_scale=scale, num_seeds=3)
+    for name in ("ppo-pendulum", "dqn-cartpole", "sac-pendulum", "td3-pendulum")
+    for scale in (1000.0, 0.001)
 }

@@ -12,7 +12,7 @@ def cartpole_without_velocities():
 
 
 def main(epochs=15, steps_per_epoch=10_000):
-    policy = rl.PPO(use_lstm=True, rollout_fragment_length=128, minibatch_size=256, lr=1e-3, seed=0)
+    policy = rl.PPO(use_lstm=True, seed=0)
     history = policy.fit(
         cartpole_without_velocities, epochs=epochs, steps_per_epoch=steps_per_epoch
     )

@@ -25,7 +25,8 @@ class Goals(rl.DefaultCallbacks):
 def main(epochs=10, steps_per_epoch=10_000, seed=0, with_bonus=True, verbose="auto"):
     goals, bonus = Goals(), rl.callbacks.RE3UpdateCallbacks(embeds_dim=32, k_nn=10, beta=0.5)
     callbacks = [goals, bonus] if with_bonus else [goals]
-    policy = rl.PPO(normalize_observations=False, normalize_rewards=False, seed=seed)
+    # Held noise would find the hill's top by itself.
+    policy = rl.PPO(normalize_observations=False, normalize_rewards=False, held_noise=0, seed=seed)
     history = policy.fit(
         mountain_car,
         epochs=epochs,

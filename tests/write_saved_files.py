@@ -27,7 +27,9 @@ def main():
         "A2C": rl.A2C(**SMALL),
         "PG": rl.PG(**SMALL),
     }
-    policies |= {cls.__name__: cls(**SMALL, **REPLAY) for cls in (rl.DQN, rl.SAC, rl.TD3)}
+    replayed = SMALL | REPLAY | {"layer_norm": True, "weight_averaging_steps": 2}
+    policies |= {cls.__name__: cls(num_quantiles=2, **replayed) for cls in (rl.DQN, rl.SAC)}
+    policies["TD3"] = rl.TD3(**replayed)
     for name, policy in policies.items():
         recorder = rl.callbacks.SampleRecorder(folder / "samples") if name == "A2C" else None
         fit(

@@ -15,14 +15,19 @@ def make_policy(workload: Workload, seed: int = 0) -> rl.Policy:
         "hidden_units": workload.hidden_units,
         "rollout_fragment_length": workload.fragment,
         "seed": seed,
+        # The peers have neither.
+        "held_noise": 0.0,
+        "weight_averaging_steps": 0,
     }
     if workload.algorithm == "PPO":
         settings |= {"minibatch_size": workload.minibatch, "num_sgd_iter": workload.passes}
+        settings |= {"adaptive_lr": False, "lr": 3e-4, "kl_target": 0.01}
     else:
         settings |= {"train_batch_size": workload.minibatch, "gradient_steps": workload.passes}
-        settings["learning_starts"] = LEARNING_STARTS
+        settings |= {"learning_starts": LEARNING_STARTS, "n_step": 1}
+        settings |= {"normalize_observations": False, "normalize_rewards": False}
     if workload.algorithm == "DQN":
-        settings |= {"double_q": False, "dueling": False, "normalize_observations": False}
+        settings |= {"double_q": False, "dueling": False}
         # The peers clip, so we do that work too.
         settings |= {"grad_clip": 10.0, "target_network_update_freq": TARGET_PERIOD}
     if workload.lstm:

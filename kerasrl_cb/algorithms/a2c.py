@@ -29,6 +29,7 @@ class A2C(EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolicy):
         **ADVANTAGE_SETTINGS,
         "rollout_fragment_length": 32,
         "lr": 1e-3,
+        "weight_averaging_steps": 20_000,
         "grad_clip": 0.5,
         "normalize_rewards": True,
     }

@@ -7,6 +7,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from kerasrl_cb.learning.coefficients import Coefficient
+from kerasrl_cb.learning.critics import QUANTILE_SETTINGS, critic_kind
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.learning.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.networks.distributions import masked
@@ -32,6 +33,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
     off_policy = True
     loss_ignores_padding = True
     settings = {
+        **QUANTILE_SETTINGS,
         "double_q": Setting(
             True,
             "Let the online network pick the target's action (van Hasselt et al., 2016).",
@@ -47,8 +49,15 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         ),
         "hidden_units": (128, 128),
         "activation": "relu",
-        "lr": 5e-4,
+        "layer_norm": True,
+        "lr": 1e-3,
+        "train_batch_size": 128,
+        "rollout_fragment_length": 16,
+        "n_step": 3,
+        "held_noise": 1.0,
+        "weight_averaging_steps": 5000,
         "normalize_observations": True,
+        "normalize_rewards": True,
         "target_network_update_freq": 250,
     }
 
@@ -71,7 +80,8 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         self.learner.coefficients.add("cur_epsilon", coefficient)
 
     def build_networks(self) -> None:
-        outputs = self.action_size + self.config["dueling"]
+        self._critic = critic_kind(self.config["num_quantiles"])
+        outputs = (self.action_size + self.config["dueling"]) * self._critic.width
         self.q_network = self.make_network(outputs, gain=None, name="q")
         self.target_q_network = self.make_network(outputs, gain=None, name="target_q")
 
@@ -86,12 +96,15 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
     def target_q_func_vars(self) -> list[keras.Variable]:
         return self.target_q_network.weights
 
-    def q_values(self, network: Network, inputs: Inputs) -> tf.Tensor:
-        outputs = network(inputs)
+    def _estimates(self, network: Network, inputs: Inputs) -> tf.Tensor:
+        outputs = self._critic.estimates(network(inputs))
         if not self.config["dueling"]:
             return outputs
-        value, advantages = tf.split(outputs, [1, self.action_size], axis=1)
-        return value + advantages - tf.reduce_mean(advantages, axis=1, keepdims=True)
+        value, advantages = tf.split(outputs, [1, self.action_size], axis=-1)
+        return value + advantages - tf.reduce_mean(advantages, axis=-1, keepdims=True)
+
+    def q_values(self, network: Network, inputs: Inputs) -> tf.Tensor:
+        return self._critic.mean(self._estimates(network, inputs))
 
     def action_distribution(self, inputs: Inputs) -> EpsilonGreedy:
         inputs = self.as_inputs(inputs)
@@ -100,7 +113,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
 
     def _pick(self, q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(
-            q_values * one_hot(tf.cast(actions, tf.int32), self.action_size), axis=1
+            q_values * one_hot(tf.cast(actions, tf.int32), self.action_size), axis=-1
         )
 
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
@@ -110,17 +123,15 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         rows that anchor the values, which can then grow without bound.
         """
         batch = self.as_inputs(batch)
-        following = batch.following
-        next_q = self.q_values(self.target_q_network, following)
-        chooser = self.q_values(self.q_network, following) if self.config["double_q"] else next_q
-        best = tf.argmax(
-            masked(chooser, following.usable_action_mask), axis=1, output_type=tf.int32
-        )
-        q = self._pick(self.q_values(self.q_network, batch), batch["actions"])
-        errors = q - self.td_targets(batch, self._pick(next_q, best))
+        following, critic = batch.following, self._critic
+        next_q = self._estimates(self.target_q_network, following)
+        chooser = self._estimates(self.q_network, following) if self.config["double_q"] else next_q
+        allowed = masked(critic.mean(chooser), following.usable_action_mask)
+        best = tf.argmax(allowed, axis=1, output_type=tf.int32)
+        q = self._pick(self._estimates(self.q_network, batch), batch["actions"])
+        targets = self.td_targets(batch, self._pick(next_q, best))
 
-        loss = batch.mean(batch.get("weights", 1.0) * 0.5 * errors * errors)
-        return loss, {
-            "mean_q": self._in_env_units(batch.mean(q)),
-            "td_error": self._in_env_units(errors),
+        return batch.mean(batch.get("weights", 1.0) * critic.loss(q, targets)), {
+            "mean_q": self._in_env_units(batch.mean(critic.mean(q))),
+            "td_error": self._in_env_units(critic.mean(q - targets)),
         }

@@ -1,8 +1,10 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning.losses import clones_recorded_data
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
@@ -14,11 +16,12 @@ from kerasrl_cb.policy.stochastic import (
     StochasticPolicy,
     advantages_of,
 )
-from kerasrl_cb.utils.arguments import positive
+from kerasrl_cb.utils.arguments import boolean, positive
 from kerasrl_cb.utils.config import Setting
 
 # exp() of more would overflow, and turn one far-off row into a NaN for all.
 _MAX_LOG_RATIO = 20.0
+_LEAST_RATE_SHARE = 0.01
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -38,11 +41,19 @@ class PPO(KLCoeffMixin, EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolic
     settings = {
         **MEMORY_SETTINGS,
         **ADVANTAGE_SETTINGS,
-        "minibatch_size": MINIBATCH_SETTINGS["minibatch_size"],
+        "minibatch_size": MINIBATCH_SETTINGS["minibatch_size"].with_default(128),
         "num_sgd_iter": MINIBATCH_SETTINGS["num_sgd_iter"].with_default(10),
         "clip_param": Setting(
             0.2, "How far from 1 a probability ratio may usefully move.", positive
         ),
+        "adaptive_lr": Setting(
+            True, "Use only as much of the rate as keeps the KL near `kl_target`.", boolean
+        ),
+        "lr": 1e-3,
+        "kl_target": 0.02,
+        "initial_log_std": None,
+        "held_noise": ((30_000, 0.5), (60_000, 0.0)),
+        "weight_averaging_steps": 20_000,
         "grad_clip": 0.5,
         "normalize_rewards": True,
     }
@@ -70,3 +81,13 @@ class PPO(KLCoeffMixin, EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolic
             - self.entropy_coeff * stats["entropy"]
         )
         return loss, stats
+
+    def _finish_batch(self, batch: SampleBatch, stats: Stats) -> None:
+        super()._finish_batch(batch, stats)
+        if not self.config["adaptive_lr"]:
+            return
+        state = self.run_state
+        stats["lr_share"] = state.rate_share
+        if "kl" in stats and not stats["skipped_updates"]:
+            factor = np.clip((self.kl_target / max(stats["kl"], 1e-9)) ** 0.3, 0.5, 1.3)
+            state.rate_share = float(np.clip(state.rate_share * factor, _LEAST_RATE_SHARE, 1.0))

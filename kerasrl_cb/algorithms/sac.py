@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from kerasrl_cb.learning.critics import QUANTILE_SETTINGS
 from kerasrl_cb.learning.protocols import Columns, Stats
 from kerasrl_cb.networks.distributions import Categorical, Distribution
 from kerasrl_cb.networks.exploration import SquashedGaussian
@@ -14,7 +15,6 @@ from kerasrl_cb.networks.inputs import Inputs, one_hot
 from kerasrl_cb.policy.twin_critics import (
     TwinCriticPolicy,
     climbing,
-    lowest,
     require_bounded_boxes,
 )
 from kerasrl_cb.spaces.layout import Layout
@@ -36,8 +36,12 @@ class SAC(TwinCriticPolicy):
     """
 
     settings = {
+        **QUANTILE_SETTINGS,
         "initial_alpha": Setting(
-            1.0, "First temperature: the reward for a nat of entropy.", positive, fixed=True
+            0.1,
+            "First temperature: the reward, as the critics see it, for a nat of entropy.",
+            positive,
+            fixed=True,
         ),
         "target_entropy": Setting(
             None,
@@ -45,7 +49,6 @@ class SAC(TwinCriticPolicy):
             "continuous actions, or 0.4 of the most that the allowed discrete ones can have.",
             optional(number(-math.inf)),
         ),
-        "lr": 1e-3,
     }
 
     @property
@@ -91,9 +94,12 @@ class SAC(TwinCriticPolicy):
 
         q = self._recorded_q(batch)
         next_actions, next_log_prob = sampled(batch.following, 0)
-        next_q = lowest(self.target_critics, batch.following, next_actions)[:, 0]
+        next_q = self._next_q(batch, next_actions)[..., 0]
         actions, log_prob = sampled(batch, 1)
-        actor_q = climbing(lambda chosen: lowest(self.critics, batch, chosen), actions)
+        actor_q = climbing(
+            lambda chosen: self._critic.for_actor(*self._estimates(self.critics, batch, chosen)),
+            actions,
+        )
         return q, next_q - alpha * next_log_prob, actor_q, -log_prob
 
     def _discrete_terms(self, batch: Inputs, alpha: tf.Tensor) -> _Terms:
@@ -102,16 +108,15 @@ class SAC(TwinCriticPolicy):
         def expected(inputs: Inputs, q_values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             choice = Categorical(self.policy_network(inputs), inputs.usable_action_mask)
             return tf.reduce_sum(
-                choice.probs * tf.stop_gradient(q_values), axis=1
+                choice.probs * tf.stop_gradient(q_values), axis=-1
             ), choice.entropy()
 
-        first, second = (critic(batch) for critic in self.critics)
+        estimates = self._estimates(self.critics, batch)
         taken = one_hot(tf.cast(batch["actions"], tf.int32), self.action_size)
-        next_q, next_entropy = expected(
-            batch.following, lowest(self.target_critics, batch.following, None)
-        )
-        q = [tf.reduce_sum(values * taken, axis=1) for values in (first, second)]
-        return q, next_q + alpha * next_entropy, *expected(batch, tf.minimum(first, second))
+        next_q, next_entropy = expected(batch.following, self._next_q(batch))
+        q = [tf.reduce_sum(values * taken, axis=-1) for values in estimates]
+        actor_terms = expected(batch, self._critic.for_actor(*estimates))
+        return q, next_q + alpha * next_entropy, *actor_terms
 
     def _target_entropy(self, batch: Inputs) -> float | tf.Tensor:
         if self.config["target_entropy"] is not None:

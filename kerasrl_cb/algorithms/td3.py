@@ -11,7 +11,6 @@ from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.twin_critics import (
     TwinCriticPolicy,
     climbing,
-    lowest,
     require_bounded_boxes,
 )
 from kerasrl_cb.spaces.layout import Layout
@@ -38,7 +37,6 @@ class TD3(TwinCriticPolicy):
         "target_noise_clip": Setting(0.5, "Limit of that noise.", non_negative),
         "policy_delay": Setting(2, "Critic updates per actor update.", positive_count),
         "target_network_update_freq": 2,
-        "lr": 1e-3,
     }
 
     def _check_spaces(self, observations: Layout, actions: Layout) -> None:
@@ -69,9 +67,7 @@ class TD3(TwinCriticPolicy):
         limit = self.config["target_noise_clip"]
         noise = tf.clip_by_value(self.config["target_noise"] * batch["noise"], -limit, limit)
         next_actions = tf.tanh(self.target_policy_network(batch.following)) + noise
-        next_q = lowest(
-            self.target_critics, batch.following, tf.clip_by_value(next_actions, -1.0, 1.0)
-        )
+        next_q = self._next_q(batch, tf.clip_by_value(next_actions, -1.0, 1.0))
         stats = self._critic_stats(batch, self._recorded_q(batch), next_q[:, 0])
 
         actions = tf.tanh(self.policy_network(batch))

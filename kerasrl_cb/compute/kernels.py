@@ -51,6 +51,22 @@ def in_one_pass(function: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor) -
     return function(values)
 
 
+def unit_rows(rows: tf.Tensor) -> tf.Tensor:
+    """Each row over its root mean square."""
+
+    def scaled(rows: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        scales = tf.math.rsqrt(_row_means(rows * rows) + 1e-5)
+        units = rows * scales
+        return units, lambda upstream: scales * (upstream - units * _row_means(upstream * units))
+
+    # The derived gradient makes several more passes over the rows.
+    return tf.custom_gradient(scaled)(rows) if _target.get() else scaled(rows)[0]
+
+
+def _row_means(matrix: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(matrix, axis=-1, keepdims=True)
+
+
 @contextlib.contextmanager
 def faster_gradients() -> Iterator[None]:
     """Goes around `tape.gradient`."""

@@ -21,6 +21,12 @@ _MIN_PRIORITY = 1e-6
 _ROWS_PER_COPY = 4096
 
 
+def _follow_on(observations: Tree, next_observations: Tree) -> np.ndarray:
+    """For each row but the last, whether the next one begins where it ends."""
+    pairs = zip(tree_leaves(observations), tree_leaves(next_observations), strict=True)
+    return np.all([(a[1:] == b[:-1]).all(axis=tuple(range(1, a.ndim))) for a, b in pairs], axis=0)
+
+
 class ReplayBuffer:
     """Keeps the latest `capacity` rows of any columns, from any number of envs and agents.
 
@@ -118,8 +124,11 @@ class ReplayBuffer:
             blank = blank_rows(self._read(name, np.zeros(1, int)), count)
             columns[name] = ~blank if name.endswith("action_mask") else blank
 
-    def add(self, batch: SampleBatch) -> None:
-        """A trajectory may come over several calls: `eps_id`, `agent_index` and `t` join it up."""
+    def add(self, batch: SampleBatch, *, as_single_steps: bool = False) -> None:
+        """A trajectory may come over several calls: `eps_id`, `agent_index` and `t` join it up.
+
+        With `as_single_steps`, these rows are drawn as they are, whatever `n_step` is.
+        """
         batch = batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
         count = batch.count
         if count > self.capacity:
@@ -146,7 +155,12 @@ class ReplayBuffer:
         self._pool.age()
         self.num_added += count
         if self.n_step > 1 or self._tree:
-            self._admit(batch, np.arange(self.num_added - count, self.num_added))
+            added = np.arange(self.num_added - count, self.num_added)
+            if self.n_step > 1 and as_single_steps:
+                self._successors[index] = _ENDED
+            elif self.n_step > 1:
+                self._link(batch, added)
+            self._admit(added)
 
     def take_over(self, other: "ReplayBuffer") -> None:
         """Fills a new buffer with another's latest rows, and their priorities."""
@@ -165,11 +179,10 @@ class ReplayBuffer:
             priorities = np.where(priorities > 0, priorities, self._max_priority) * is_drawn
             self._tree.set(np.arange(count), priorities)
 
-    def _admit(self, batch: SampleBatch, added: np.ndarray) -> None:
+    def _admit(self, added: np.ndarray) -> None:
         """A row can be drawn once all the steps of its window have arrived."""
         priorities = self._max_priority
         if self.n_step > 1:
-            self._link(batch, added)
             oldest = self.num_added - self.capacity
             added = np.concatenate([self._waiting[self._waiting >= oldest], added])
             is_whole = self._windows(added % self.capacity)[-1]
@@ -184,6 +197,10 @@ class ReplayBuffer:
 
     def _link(self, batch: SampleBatch, added: np.ndarray) -> None:
         ends, dones = batch.trajectory_ends(), batch["dones"].astype(bool)
+        if "t" not in batch and "obs" in batch and "new_obs" in batch:
+            # Rows without times may be shuffled ones, which only look like a trajectory.
+            is_broken = np.append(~_follow_on(batch["obs"], batch["new_obs"]), False)
+            ends, dones = ends | is_broken, dones | is_broken.any()
         following = np.where(ends, np.where(dones, _ENDED, _AWAITED), (added + 1) % self.capacity)
         self._successors[added % self.capacity] = following
 

@@ -55,5 +55,6 @@ def standardized(values: np.ndarray) -> np.ndarray:
     values = values.astype(float)
     if len(values) > 1:
         with np.errstate(invalid="ignore"):
-            values = (values - values.mean()) / (values.std() + 1e-8)
+            mean = values.mean()
+            values = (values - mean) / (values.std() + 1e-8 * abs(mean) + 1e-14)
     return values.astype(np.float32)

@@ -1,7 +1,8 @@
 """Scalars that compiled code reads from variables: rates, loss weights and epsilon."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -116,6 +117,19 @@ class Coefficients:
             value = schedule(self._run_state.clocks.progress)
             if always or value != self._written[name]:
                 self._write(name, value)
+
+    @contextlib.contextmanager
+    def scaling(self, name: str, factor: float) -> Iterator[list[float]]:
+        """For a while, and unseen by whatever sets the coefficient. It gives the usual values."""
+        variables = self._all[name].variables()
+        values = list(map(read_scalar, variables))
+        try:
+            for variable, value in zip(variables, values, strict=True):
+                write_variable(variable, factor * value)
+            yield values
+        finally:
+            for variable, value in zip(variables, values, strict=True):
+                write_variable(variable, value)
 
     def has_left_schedule(self, name: str) -> bool:
         """Whether something else has written to a scheduled coefficient."""

@@ -6,9 +6,12 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from kerasrl_cb.compute.private_tensorflow import read_scalar
+from kerasrl_cb.data.returns import discounted_sums
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning.protocols import Columns, Objective, Stats
 from kerasrl_cb.learning.reward_outliers import RewardOutliers
+from kerasrl_cb.learning.schedules import schedule_of
 from kerasrl_cb.networks.network import HIDDEN_GAIN
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.archive import Json
@@ -17,6 +20,8 @@ from kerasrl_cb.utils.archive import Json
 Learn = Callable[[SampleBatch], Stats]
 # The second half of a change whose first half, the checks, has passed.
 Commit = Callable[[], None]
+# Of the default `held_noise` schedule, for a `gamma` near 1.
+LONGEST_STRETCH = 50
 
 
 class Minibatching(NamedTuple):
@@ -80,6 +85,14 @@ class Experience(abc.ABC):
         """Whether the policy should act uniformly at random for now."""
         return False
 
+    @property
+    def held_noise_share(self) -> float:
+        config, timestep = self._policy.config, float(self._policy.run_state.clocks.timestep)
+        if "held_noise" not in config.given and "held_noise" not in config.changes:
+            # Rewards that lie further off take longer to find.
+            timestep *= min(max((1 - config["gamma"]) / 0.01, 1 / LONGEST_STRETCH), 1.0)
+        return schedule_of(config["held_noise"])(timestep)
+
     def fragment_length(self, num_workers: int) -> int:
         return self._policy.config["rollout_fragment_length"]
 
@@ -129,7 +142,20 @@ class FreshRows(Experience):
         self._outliers.observe(rows["rewards"])
         if (rewards := self._outliers.tamed(rows["rewards"])) is not rows["rewards"]:
             rows = self._policy.compute_advantages(SampleBatch(rows, rewards=rewards))
+        if "value_targets" in rows and self._has_no_scale():
+            self._take_scale_from_rewards(rows)
         learn(rows)
+
+    def _has_no_scale(self) -> bool:
+        moments = self._policy.builder.reward_moments
+        return moments is not None and not read_scalar(moments.count)
+
+    def _take_scale_from_rewards(self, rows: SampleBatch) -> None:
+        """An untrained critic's values are in no units, and would swamp small rewards for good."""
+        gamma, ends = self._policy.config["gamma"], rows.trajectory_ends()
+        returns = discounted_sums(rows["rewards"], gamma, ends).astype(np.float32)
+        if np.std(rows["value_targets"]) > 2 * np.std(returns):
+            rows["value_targets"] = returns
 
     def data_shuffler(self) -> np.random.Generator:
         return self._policy.run_state.streams["recorded data"]

@@ -12,7 +12,8 @@ from kerasrl_cb.compute.private_keras import optimized_variables
 from kerasrl_cb.compute.runners import EagerRunner, GraphRunner
 from kerasrl_cb.data.sample_batch import SampleBatch, is_numeric
 from kerasrl_cb.learning import losses
-from kerasrl_cb.learning.coefficients import Coefficients
+from kerasrl_cb.learning.averaging import WeightAverage
+from kerasrl_cb.learning.coefficients import RATE, Coefficients
 from kerasrl_cb.learning.experience import Experience, Minibatching
 from kerasrl_cb.learning.gradients import Learning, UpdateGuard
 from kerasrl_cb.learning.protocols import Columns, Stats
@@ -44,6 +45,7 @@ class Learner:
 
     Attributes:
         experience: turns rows into batches, through replay or at once.
+        average: of the recent weights, which the policy holds between epochs.
         can_learn: False for a scripted policy, which has no networks.
         needs_recorded_data: whether the loss cannot improve a policy from its own rows.
         jit: whether to compile with XLA: True, False or "auto".
@@ -57,6 +59,7 @@ class Learner:
         self.needs_recorded_data = False
         self.jit: Jit = "auto"
         self.guard = UpdateGuard()
+        self.average = WeightAverage(policy)
         self.coefficients = Coefficients(policy.config, policy.run_state)
         self.updates: dict[str, Updates] = derived.new_table()
         self._scorers: dict[Hashable, EagerRunner | GraphRunner] = derived.new_table()
@@ -127,7 +130,7 @@ class Learner:
     def _observe(self, columns: Columns, mask: tf.Tensor) -> dict[str, tf.Tensor]:
         """Traced, before a batch's updates, so the networks learn the inputs they will act on."""
         builder, experience = self._policy.builder, self.experience
-        builder.input_encoder.update(columns["obs"], mask)
+        builder.input_encoder.update(columns, mask)
         if builder.reward_moments is not None and experience.reward_column in columns:
             values = columns[experience.reward_column]
             builder.reward_moments.update(values, mask, follows_drift=experience.critic_refits)
@@ -157,7 +160,15 @@ class Learner:
         return LearnerStats(self.updates[purpose].run(columns, count, plan))
 
     def learn(self, batch: SampleBatch) -> Stats:
-        return self._run("learn", self._policy.train_step, batch, self.experience.minibatching())
+        step, plan = self._policy.train_step, self.experience.minibatching()
+        share = self._policy.run_state.rate_share
+        if share == 1.0 or not self._policy.config.get("adaptive_lr"):
+            return self._run("learn", step, batch, plan)
+        with self.coefficients.scaling(RATE, share) as rates:
+            stats = self._run("learn", step, batch, plan)
+        if rates and RATE in stats:
+            stats[RATE] = rates[0]
+        return stats
 
     def clone(self, batch: SampleBatch) -> Stats:
         """One pass of behaviour cloning, which leaves the critic alone."""

@@ -1,8 +1,10 @@
 """`Replayed`: the off-policy kind of experience."""
 
+import math
 from collections.abc import Mapping
 from typing import ClassVar
 
+from kerasrl_cb.compute.private_tensorflow import read_scalar
 from kerasrl_cb.data.replay import ReplayBuffer
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning.experience import Commit, Experience, Learn, Minibatching
@@ -27,7 +29,8 @@ class Replayed(Experience):
         "train_batch_size": Setting(64, "Rows per update.", positive_count),
         "gradient_steps": Setting(
             None,
-            "Updates per round. None keeps the algorithm's ratio of updates to env steps.",
+            "Updates per round. None keeps the algorithm's ratio of updates to env steps. A number "
+            "makes the default round 4 steps for DQN, and 1 for SAC and TD3.",
             optional(positive_count),
         ),
         "learning_starts": Setting(1000, "Env steps before the first update.", count),
@@ -80,8 +83,8 @@ class Replayed(Experience):
         is_implied = "terminateds" not in batch and "dones" in batch
         return {"terminateds": batch["terminateds"]} if is_implied else {}
 
-    def _add(self, rows: SampleBatch) -> None:
-        self.buffer.add(rows)
+    def _add(self, rows: SampleBatch, *, as_single_steps: bool = False) -> None:
+        self.buffer.add(rows, as_single_steps=as_single_steps)
         self._outliers.observe(rows["rewards"])
 
     def learn_from_env(self, rows: SampleBatch, env_steps: int, length: int, learn: Learn) -> None:
@@ -104,9 +107,11 @@ class Replayed(Experience):
 
     def learn_from_data(self, rows: SampleBatch, learn: Learn) -> None:
         policy = self._policy
-        if policy.config["n_step"] > 1 and not {"eps_id", "t"} <= rows.keys():
+        # Several steps of another policy's actions would value that policy.
+        joins_steps = policy.config["n_step"] > 1 and "n_step" in policy.config.given
+        if joins_steps and not {"eps_id", "t"} <= rows.keys():
             raise ValueError("With n_step > 1, the data needs the columns `eps_id` and `t`.")
-        self._add(rows)
+        self._add(rows, as_single_steps=not joins_steps)
         updates = -(-rows.count // policy.config["train_batch_size"])
         policy.run_state.clocks.offline_steps += updates * policy.steps_per_update
         self._replay(updates, learn)
@@ -125,7 +130,14 @@ class Replayed(Experience):
                     raise ValueError(
                         "Prioritised replay needs `td_error`, per row, in the loss's stats."
                     )
-                buffer.update_priorities(batch["batch_indexes"], stats["td_error"])
+                buffer.update_priorities(batch["batch_indexes"], stats["td_error"] / self._unit())
+
+    def _unit(self) -> float:
+        """Of the TD errors. Priorities have a floor and a first value, which are in no units."""
+        moments = self._policy.builder.reward_moments
+        if moments is None:
+            return 1.0
+        return math.hypot(read_scalar(moments.mean), read_scalar(moments.variance) ** 0.5) or 1.0
 
     def stage_settings(self, settings: Json) -> Commit:
         config, buffer = self._policy.config, self._buffer

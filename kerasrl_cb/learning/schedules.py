@@ -1,7 +1,9 @@
 """Values that follow the number of environment steps."""
 
 import bisect
+import functools
 import itertools
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +33,12 @@ def check_points(
     return clean
 
 
+def share_or_points(name: str, value: object) -> float | Points:
+    if isinstance(value, numbers.Real):
+        return arguments.fraction(name, value)
+    return check_points(name, value, arguments.fraction)
+
+
 class PiecewiseSchedule:
     """Linear between points, the first value before them, and the last after them.
 
@@ -50,3 +58,9 @@ class PiecewiseSchedule:
         return first + (last - first) * (timestep - start) / (end - start)
 
     __call__ = value
+
+
+@functools.lru_cache
+def schedule_of(course: float | Points) -> PiecewiseSchedule:
+    """For a setting that is read at every round."""
+    return PiecewiseSchedule(course if isinstance(course, tuple) else [(0, course)])

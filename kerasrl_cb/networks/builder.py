@@ -127,15 +127,10 @@ class NetworkBuilder:
 
     def make_normalizers(self) -> None:
         config = self._config
-        self.input_encoder = InputEncoder(
-            self.observations,
-            self.actions,
-            config["view_requirements"],
-            config["normalize_observations"],
-        )
+        self.input_encoder = InputEncoder(self.observations, self.actions, config)
         self.normalizers = [self.input_encoder]
         if config["normalize_rewards"]:
-            self.reward_moments = RunningMoments(name="reward_moments")
+            self.reward_moments = RunningMoments(name="reward_moments", of_rewards=True)
             self.normalizers.append(self.reward_moments)
 
     @contextlib.contextmanager
@@ -152,6 +147,17 @@ class NetworkBuilder:
     @property
     def sees_pictures(self) -> bool:
         return any(map(picture_size, self.input_encoder.image_leaves()))
+
+    @property
+    def shaping_settings(self) -> dict[str, object]:
+        """The settings that give the weights their meaning."""
+        names = ["normalize_observations", "normalize_rewards", "num_quantiles"]
+        if any(torso.hidden for torso in self._torsos):
+            names += ["hidden_units", "activation", "layer_norm"]
+        if self.has_networks and self.input_encoder.has_other_inputs:
+            names.append("normalize_all_inputs")
+        values = self._config.snapshot() if self.has_networks else {}
+        return {name: values[name] for name in names if name in values}
 
     @property
     def action_size(self) -> int:
@@ -223,7 +229,10 @@ class NetworkBuilder:
         image_leaves = self.input_encoder.image_leaves()
         is_complete = encoder is not None or all(map(picture_size, image_leaves))
         widths = () if is_complete and not takes_actions else config["hidden_units"]
-        hidden = [dense(width, config["activation"], self._hidden_gain) for width in widths]
+        hidden = [
+            dense(width, config["activation"], self._hidden_gain, normalized=config["layer_norm"])
+            for width in widths
+        ]
         torso = Torso(clone_encoder(encoder) if is_clone else encoder, image_leaves, hidden)
         self._torsos.append(torso)
         features = self._features_of(torso, takes_actions)

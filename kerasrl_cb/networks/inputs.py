@@ -14,6 +14,7 @@ from kerasrl_cb.data.views import ViewRequirement
 from kerasrl_cb.networks.normalizers import RunningMoments
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout, Leaf
 from kerasrl_cb.spaces.masks import mask_format, spans_of
+from kerasrl_cb.utils.config import Config
 from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map
 
 # Normalised observations are clipped here, so that one outlier cannot saturate a network.
@@ -46,11 +47,22 @@ def _one_hot_leaf(leaf: Leaf, indices: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.equal(tf.gather(flat, owners, axis=len(leading) + 1), options), tf.float32)
 
 
+def _channels_last(leaf: Leaf, pixels: tf.Tensor) -> tf.Tensor:
+    if not leaf.channels_first:
+        return pixels
+    rank = len(pixels.shape)
+    return tf.transpose(pixels, [*range(rank - 3), rank - 2, rank - 1, rank - 3])
+
+
 def _scaled_image(leaf: Leaf, pixels: tf.Tensor) -> tf.Tensor:
-    if leaf.channels_first:
-        rank = len(pixels.shape)
-        pixels = tf.transpose(pixels, [*range(rank - 3), rank - 2, rank - 1, rank - 3])
-    return tf.cast(pixels, tf.float32) * (1.0 / max(float(leaf.high.max()), 1.0))
+    pixels = tf.cast(_channels_last(leaf, pixels), tf.float32)
+    return pixels * (1.0 / max(float(leaf.high.max()), 1.0))
+
+
+def _clipped(normalized: tf.Tensor) -> tf.Tensor:
+    clipped = tf.clip_by_value(normalized, -OBSERVATION_CLIP, OBSERVATION_CLIP)
+    # TensorFlow 2.20's XLA clips a NaN to a bound, and the update would not be skipped.
+    return tf.where(tf.equal(normalized, normalized), clipped, normalized)
 
 
 def encode_actions(layout: Layout, actions: Tree) -> Tree:
@@ -76,22 +88,27 @@ def _flags_of(mask: Tree, actions: Layout) -> tf.Tensor:
 class InputEncoder(keras.Layer):
     """Makes observations and views float32: normalised, one-hot, or scaled and channels last."""
 
-    def __init__(
-        self,
-        observations: Layout,
-        actions: Layout,
-        views: Mapping[str, ViewRequirement],
-        normalize: bool,
-    ) -> None:
+    def __init__(self, observations: Layout, actions: Layout, config: Config) -> None:
         super().__init__(name="inputs", dtype="float32")
         self.observations, self.actions = observations, actions
+        views: Mapping[str, ViewRequirement] = config["view_requirements"]
         self.views = {name: view for name, view in views.items() if view.feeds_network}
         observed = [leaf for leaf in observations.leaves if leaf.path[:1] != (MASK_KEY,)]
+        boxes = [leaf for leaf in observed if leaf.is_box and config["normalize_observations"]]
+        # Such as a grid of codes, which over 255 would all be near zero.
+        grids = [
+            f for f in boxes if f.is_image and not f.picture_size and config["encoder"] is None
+        ]
         self.normalizers = {
-            leaf.name: RunningMoments(leaf.shape, name=f"moments_{index}")
-            for index, leaf in enumerate(observed)
-            if normalize and leaf.is_box and not leaf.is_image
+            leaf.name: RunningMoments(leaf.shape, name=f"moments_{observed.index(leaf)}")
+            for leaf in boxes
+            if not leaf.is_image or (leaf in grids and config["normalize_all_inputs"])
         }
+        self.reward_views = [name for name, v in self.views.items() if v.data_col == "rewards"]
+        self.reward_scale = None
+        self.has_other_inputs = bool(grids or self.reward_views)
+        if self.reward_views and config["normalize_all_inputs"]:
+            self.reward_scale = RunningMoments(name="reward_scale", of_rewards=True)
         self.built = True
 
     def _observed_tree(self) -> Tree:
@@ -114,22 +131,22 @@ class InputEncoder(keras.Layer):
                 return tree_map(self._encode_leaf, self._observed_tree(), columns[name])
             if source == "actions":
                 return encode_actions(self.actions, columns[name])
-            return tf.cast(columns[name], tf.float32)
+            rewards = tf.cast(columns[name], tf.float32)
+            if self.reward_scale is None:
+                return rewards
+            return _clipped(rewards / self.reward_scale.root_mean_square)
 
         return self._map_inputs(convert)
 
     def _encode_leaf(self, leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
         if leaf.is_categorical:
             return _one_hot_leaf(leaf, tf.cast(values, tf.int32) - leaf.low.astype(np.int32))
+        if leaf.name in self.normalizers:
+            normalized = self.normalizers[leaf.name].normalize(tf.cast(values, tf.float32))
+            return _channels_last(leaf, _clipped(normalized))
         if leaf.is_image:
             return in_one_pass(lambda pixels: _scaled_image(leaf, pixels), values)
-        values = tf.cast(values, tf.float32)
-        if leaf.name in self.normalizers:
-            normalized = self.normalizers[leaf.name].normalize(values)
-            clipped = tf.clip_by_value(normalized, -OBSERVATION_CLIP, OBSERVATION_CLIP)
-            # TensorFlow 2.20's XLA clips a NaN to a bound, and the update would not be skipped.
-            return tf.where(tf.equal(normalized, normalized), clipped, normalized)
-        return values
+        return tf.cast(values, tf.float32)
 
     def image_leaves(self) -> list[Leaf | None]:
         """For each leaf that `encode` gives, its space's leaf if that is an image."""
@@ -140,11 +157,14 @@ class InputEncoder(keras.Layer):
 
         return tree_leaves(self._map_inputs(convert))
 
-    def update(self, observations: Tree, mask: tf.Tensor) -> None:
+    def update(self, columns: Mapping[str, Tree], mask: tf.Tensor) -> None:
+        if self.reward_scale is not None:
+            latest = flatten_rows(columns[self.reward_views[0]][..., None])[:, -1]
+            self.reward_scale.update(latest, mask)
         for leaf in self.observations.leaves:
             if leaf.name in self.normalizers:
                 self.normalizers[leaf.name].update_with_observations(
-                    tree_get(observations, leaf.path), mask
+                    tree_get(columns["obs"], leaf.path), mask
                 )
 
 

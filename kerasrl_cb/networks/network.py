@@ -5,22 +5,41 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
+from kerasrl_cb.compute.kernels import unit_rows
 from kerasrl_cb.compute.private_keras import all_layers, take_added_losses
 from kerasrl_cb.networks.inputs import Inputs, flatten_rows, join_features
 from kerasrl_cb.networks.memory import Memory
-from kerasrl_cb.spaces.layout import MIN_CONVOLVED_SIDE, Leaf
+from kerasrl_cb.spaces.layout import Leaf
 from kerasrl_cb.utils.trees import tree_leaves
 
 HIDDEN_GAIN = 2**0.5
 
 
-def dense(units: int, activation: object, gain: float | None) -> keras.layers.Dense:
+class NormalizedDense(keras.layers.Dense):
+    """Scales each row to a mean square of 1 before the activation (Zhang and Sennrich, 2019)."""
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        # Without a bias, an input and its double would have the same features.
+        self.bias_initializer = keras.initializers.RandomUniform(
+            -(input_shape[-1] ** -0.5), input_shape[-1] ** -0.5
+        )
+        super().build(input_shape)
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        sums = tf.cast(keras.ops.matmul(inputs, self.kernel) + self.bias, tf.float32)
+        return self.activation(tf.cast(unit_rows(sums), self.compute_dtype))
+
+
+def dense(
+    units: int, activation: object, gain: float | None, *, normalized: bool = False
+) -> keras.layers.Dense:
     """Orthogonal weights of the given gain, or for None, uniform within ±1/√fan-in."""
     if gain is None:
         initializer = keras.initializers.VarianceScaling(1 / 3, distribution="uniform")
     else:
         initializer = keras.initializers.Orthogonal(gain)
-    return keras.layers.Dense(units, activation, kernel_initializer=initializer)
+    kind = NormalizedDense if normalized else keras.layers.Dense
+    return kind(units, activation, kernel_initializer=initializer)
 
 
 def atari_network() -> keras.Sequential:
@@ -41,11 +60,7 @@ def atari_network() -> keras.Sequential:
 
 
 def picture_size(leaf: Leaf | None) -> tuple[int, ...] | None:
-    """The height and width of an image that is large enough to convolve."""
-    if leaf is None:
-        return None
-    size = leaf.shape[-2:] if leaf.channels_first or len(leaf.shape) == 2 else leaf.shape[-3:-1]
-    return size if min(size) >= MIN_CONVOLVED_SIDE else None
+    return leaf.picture_size if leaf else None
 
 
 def _stacks_as_channels(leaf: Leaf, images: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,8 @@ from kerasrl_cb.utils.trees import Tree
 _ROWS_IN_VALUE_MEAN = 2048.0
 # Added to a variance, so that a constant feature can be divided by its deviation.
 _FLOOR = 1e-8
+# The floor of a variance of rewards that have all been zero.
+_LEAST_VARIANCE = 1e-36
 # A variance in this range is real, but the floor would swamp it.
 _TINY_VARIANCES = (1e-30, 1e-10)
 # In deviations from the mean: where outliers begin, and where the statistics take them to be.
@@ -33,25 +35,35 @@ class RunningMoments(keras.Layer):
 
     The variance of an observed feature that was tiny from the start is stored negated, which turns
     the floor off for it. As part of a weight, that choice goes wherever the weights go.
+
+    Args:
+        of_rewards: makes the floor relative to the mean, so that no scale is too small.
     """
 
-    def __init__(self, shape: tuple[int, ...] = (), name: str | None = None) -> None:
+    def __init__(
+        self, shape: tuple[int, ...] = (), name: str | None = None, *, of_rewards: bool = False
+    ) -> None:
         super().__init__(dtype="float32", name=name)
+        self._of_rewards = of_rewards
         self.mean = self.add_weight(shape, "zeros", trainable=False, name="mean")
         self.variance = self.add_weight(shape, "ones", trainable=False, name="variance")
         self.count = self.add_weight((), "zeros", trainable=False, name="count")
         self.built = True
 
     @property
+    def _floor(self) -> tf.Tensor:
+        if self._of_rewards:
+            return _FLOOR * tf.square(self.mean.value) + _LEAST_VARIANCE
+        # 0 for a negated variance. A comparison would split LiteRT's fused graph in two.
+        return _FLOOR * tf.clip_by_value(1.0 + self.variance.value / _TINY_VARIANCES[0], 0.0, 1.0)
+
+    @property
     def deviation(self) -> tf.Tensor:
-        stored = self.variance.value
-        # 1, or 0 for a negated variance. A comparison would split LiteRT's fused graph in two.
-        has_floor = tf.clip_by_value(1.0 + stored / _TINY_VARIANCES[0], 0.0, 1.0)
-        return tf.sqrt(tf.abs(stored) + _FLOOR * has_floor)
+        return tf.sqrt(tf.abs(self.variance.value) + self._floor)
 
     @property
     def root_mean_square(self) -> tf.Tensor:
-        return tf.sqrt(self.variance.value + tf.square(self.mean.value) + _FLOOR)
+        return tf.sqrt(self.variance.value + tf.square(self.mean.value) + self._floor)
 
     def normalize(self, values: tf.Tensor) -> tf.Tensor:
         return (values - self.mean.value) / self.deviation
@@ -79,7 +91,7 @@ class RunningMoments(keras.Layer):
         share, gap = added / (self.count.value + added), batch_mean - self.mean.value
         if follows_drift:
             # A gap that is small beside the spread is mostly chance, and would shake the critic.
-            is_drift = gap * gap / (gap * gap + variance + _FLOOR)
+            is_drift = gap * gap / (gap * gap + variance + self._floor)
             step = tf.maximum(is_drift * tf.minimum(added / _ROWS_IN_VALUE_MEAN, 1.0), share)
             merged = (1 - share) * earlier + share * (variance + tf.square((1 - step) * gap))
         else:

@@ -9,7 +9,12 @@ import keras
 from kerasrl_cb.callbacks.keras_bridge import rate_conflict
 from kerasrl_cb.compute.private_keras import optimized_variables
 from kerasrl_cb.learning.coefficients import RATE, rate_holders, rate_variables, shortest_decimal
-from kerasrl_cb.policy.settings import checked_settings, declared_settings, is_same
+from kerasrl_cb.policy.settings import (
+    checked_settings,
+    declared_settings,
+    implied_settings,
+    is_same,
+)
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.derived import Derived
@@ -55,7 +60,10 @@ class Configurer:
         settings = checked_settings(type(policy), settings)
         if policy.built:
             settings |= {n: self._config.snapshot()[n] for n in self._spaces_in_use(settings)}
-        changed = self.differing(settings)
+        settled = self._config.given | self.fixed()
+        implied = implied_settings(type(policy), settings)
+        implied = {name: value for name, value in implied.items() if name not in settled}
+        changed = self.differing(implied | settings)
         if changed and policy.run_state.is_replica:
             raise RuntimeError(
                 "This is a remote worker's copy of the policy, which learns nothing. Call "

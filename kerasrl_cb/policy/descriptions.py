@@ -7,8 +7,14 @@ import keras
 
 from kerasrl_cb.compute.private_keras import all_layers
 from kerasrl_cb.learning.slots import with_inner
+from kerasrl_cb.policy import format_1
 from kerasrl_cb.policy.construction import recipe_of
-from kerasrl_cb.policy.settings import checked_settings, settings_from_json, settings_to_json
+from kerasrl_cb.policy.settings import (
+    checked_settings,
+    declared_settings,
+    settings_from_json,
+    settings_to_json,
+)
 from kerasrl_cb.utils.archive import is_saveable
 
 if TYPE_CHECKING:
@@ -53,6 +59,35 @@ def describe(policy: "Policy") -> dict[str, object]:
         for part in with_inner(policy.optimizer)
     ]
     return {name: _described(value) for name, value in values.items()}
+
+
+def shaping_settings(policy: "Policy") -> dict[str, str]:
+    """As text, to be saved beside the weights."""
+    values = policy.builder.shaping_settings
+    return {name: repr(_described(value)) for name, value in values.items()}
+
+
+def check_defaults_fit(policy: "Policy", saved: Mapping[str, str] | None) -> None:
+    """Refuses weights that mean something else under a default, even if their shapes fit.
+
+    Args:
+        saved: their `shaping_settings`. Formats 1 and 2 hold none, and had format 1's defaults.
+    """
+    own, declared = shaping_settings(policy), declared_settings(type(policy))
+    chosen = policy.config.given | policy.config.changes.keys()
+    if saved is None:
+        saved = {name: repr(value) for name, value in format_1.defaults(policy).items()}
+        chosen |= {name for name in own if own[name] != repr(declared[name].default)}
+    needed = [
+        f"{name}={saved[name]}"
+        for name, value in own.items()
+        if name not in chosen and saved.get(name, value) != value
+    ]
+    if needed:
+        raise ValueError(
+            f"These weights were trained with other settings than {type(policy).__name__}'s "
+            f"defaults. Make the policy with {', '.join(needed)}, and any that it was given then."
+        )
 
 
 def refuse_differences(differences: list[str], remedy: str = "") -> None:

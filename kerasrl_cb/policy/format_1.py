@@ -1,4 +1,4 @@
-"""What files of format 1 leave unsaid."""
+"""What files of format 1, and some of format 2, leave unsaid."""
 
 import copy
 import math
@@ -9,6 +9,7 @@ import keras
 
 from kerasrl_cb.compute.private_keras import all_layers, learnable_weights
 from kerasrl_cb.networks.normalizers import RunningMoments
+from kerasrl_cb.policy.settings import declared_settings
 from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.config import Setting
 
@@ -109,11 +110,27 @@ _DEFAULTS: dict[str, dict[str, object]] = {
         "target_network_update_freq": 2,
     },
 }
+# Settings that came with format 3, at the values that do what the earlier formats did.
+_BEFORE_FORMAT_3 = {
+    "layer_norm": False,
+    "normalize_all_inputs": False,
+    "held_noise": 0.0,
+    "weight_averaging_steps": 0,
+    "adaptive_lr": False,
+    "num_quantiles": None,
+}
+
+
+def later_settings(kind: type, version: int) -> dict[str, object]:
+    """The settings of a class that a file of this version does not know."""
+    declared = declared_settings(kind) if version < 3 else {}
+    return {name: value for name, value in _BEFORE_FORMAT_3.items() if name in declared}
 
 
 def defaults(policy: "Policy") -> dict[str, object]:
     """Format 1's weights files and checkpoints hold no settings. They were written under these."""
     values = _DEFAULTS["Policy"] | _DEFAULTS.get(type(policy.learner.experience).__name__, {})
+    values |= later_settings(type(policy), 1)
     for base in reversed(type(policy).__mro__):
         if not base.__module__.startswith("kerasrl_cb."):
             own = vars(base).get("settings", {})

@@ -58,6 +58,9 @@ class TeamPersistence:
     def get_facts(self) -> dict[str, object]:
         return {}
 
+    def check_facts(self, facts: Json) -> None:
+        """Each policy checks its own."""
+
     def take_facts(self, facts: Json) -> None:
         """Each policy has its own."""
 

@@ -18,6 +18,7 @@ from kerasrl_cb.networks.network import refresh_normalization
 from kerasrl_cb.policy import construction, format_1, resuming
 from kerasrl_cb.policy.blueprint import blueprint_of
 from kerasrl_cb.policy.configurer import Configurer
+from kerasrl_cb.policy.descriptions import check_defaults_fit, shaping_settings
 from kerasrl_cb.policy.settings import declared_settings, settings_from_json, settings_to_json
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
@@ -36,7 +37,7 @@ class PolicyPersistence:
     def __init__(self, policy: "Policy", configurer: Configurer, derived: Derived) -> None:
         self._policy, self._configurer, self._derived = policy, configurer, derived
         self._saved_flags: Flags | None = None
-        self._is_from_format_1 = False
+        self._is_from_format_1 = self._has_files_settings = False
         self._loaded_under: Json | None = None
 
     def get_config(self) -> dict[str, object]:
@@ -69,6 +70,7 @@ class PolicyPersistence:
             }
             if version == 1:
                 settings["channels_first"] = True
+            settings = format_1.later_settings(kind, version) | settings
             policy = construction.make(kind, construction.Recipe(settings, given or (), own))
         persistence = policy.persistence
         if given is None:
@@ -80,6 +82,7 @@ class PolicyPersistence:
             flags and Flags(*flags),
             version == 1,
         )
+        persistence._has_files_settings = True
         if policy.built:
             persistence.apply_saved_freezing()
         return policy
@@ -130,11 +133,19 @@ class PolicyPersistence:
         return {
             "optimized": learner.optimized,
             "coefficient_settings": learner.coefficients.settings(),
+            "shaping_settings": shaping_settings(self._policy),
+            **learner.average.get_state(),
         }
+
+    def check_facts(self, facts: Json) -> None:
+        is_own_file, self._has_files_settings = self._has_files_settings, False
+        if not is_own_file:
+            check_defaults_fit(self._policy, facts.get("shaping_settings"))
 
     def take_facts(self, facts: Json) -> None:
         """While Keras loads a file, before it comes to the optimizer."""
         policy = self._policy
+        policy.learner.average.set_state(facts)
         if "optimized" in facts:
             self._loaded_under = facts["coefficient_settings"]
             policy.learner.optimize(facts["optimized"])
@@ -181,6 +192,7 @@ class PolicyPersistence:
         """Around any setting of weights from outside, so that `config` stays true."""
         policy, self._loaded_under = self._policy, coefficient_settings
         own = policy.learner.coefficients.values()
+        policy.learner.average.forget()
         try:
             yield
         finally:
@@ -234,6 +246,8 @@ class PolicyPersistence:
         policy.learner.refresh()
         if version == 1:
             format_1.check_inputs_are_alike(policy)
+        if "format_version" in state:
+            check_defaults_fit(policy, state.get("shaping_settings"))
 
         def mismatch(what: str) -> ValueError:
             return ValueError(
@@ -265,6 +279,7 @@ class PolicyPersistence:
                 policy.learner.coefficients.restart_adapted(adapted.keys() - state.keys())
                 if "runtime" in state:
                     policy.run_state.set_state(state["runtime"])
+                policy.learner.average.set_state(state)
                 clocks = policy.run_state.clocks
                 clocks.timestep = int(state.get("global_timestep", clocks.timestep))
 

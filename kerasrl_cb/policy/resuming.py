@@ -35,7 +35,9 @@ def stage_run_state(policy: "Policy", state: Json, first: Json, rate_has_adapted
         raise ValueError(f"The checkpoint is of a {saved}, but this is a {type(policy).__name__}.")
     if "settings" not in state:
         state = _from_format_1(policy, state, rate_has_adapted)
-    settings = settings_to_resume_with(policy, state["settings"], first.get("settings", {}))
+    unknown = format_1.later_settings(type(policy), state["policy"]["format_version"])
+    latest = {k: v for k, v in unknown.items() if k not in policy.config.given} | state["settings"]
+    settings = settings_to_resume_with(policy, latest, first.get("settings", {}))
     # What was frozen in mid-run comes back, unless the script now freezes otherwise.
     is_as_before = not policy.built or outline(policy)["flags"] == first.get("flags")
     flags = Flags(*state["flags"]) if "flags" in state and is_as_before else None

@@ -9,8 +9,10 @@ import keras
 import numpy as np
 
 from kerasrl_cb.data.views import ViewRequirement, check_views
-from kerasrl_cb.learning.experience import Experience, FreshRows
+from kerasrl_cb.learning.experience import LONGEST_STRETCH, Experience, FreshRows
 from kerasrl_cb.learning.replayed import Replayed
+from kerasrl_cb.learning.schedules import share_or_points
+from kerasrl_cb.sampling.held_noise import LONGEST_HOLD
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils.archive import Json
@@ -83,6 +85,13 @@ COMMON_SETTINGS = {
         (64, 64), "Widths of the default network's hidden layers.", _widths, fixed=True
     ),
     "activation": Setting("tanh", "Activation of those layers.", _activation, fixed=True),
+    "layer_norm": Setting(
+        False,
+        "Scale those layers' outputs to a mean square of 1. Giving `hidden_units` or an `encoder` "
+        "makes the default False.",
+        boolean,
+        fixed=True,
+    ),
     "encoder": Setting(
         None,
         "A Keras model from observations to features, in place of the default network.",
@@ -111,6 +120,25 @@ COMMON_SETTINGS = {
         "Have the critic learn in units of the returns' (off-policy: rewards') running scale.",
         boolean,
         fixed=True,
+    ),
+    "normalize_all_inputs": Setting(
+        True,
+        "Also rescale rewards that a view feeds the network. With `normalize_observations` and no "
+        "`encoder`, also standardise images that are too small to convolve.",
+        boolean,
+        fixed=True,
+    ),
+    "held_noise": Setting(
+        0.0,
+        "Share of training episodes in which a draw of exploration noise lasts up to "
+        f"{LONGEST_HOLD} steps, or (timestep, share) points. A default's points are for "
+        f"`gamma=0.99`, and stretch with 1 / (1 - `gamma`), up to {LONGEST_STRETCH} times.",
+        share_or_points,
+    ),
+    "weight_averaging_steps": Setting(
+        0,
+        "End each epoch with the weights' average over about this many steps; 0 for the latest.",
+        count,
     ),
     "rollout_fragment_length": Setting(256, "Steps per env per round.", positive_count),
     "batch_mode": Setting(
@@ -166,9 +194,20 @@ def checked_settings(cls: type, given: Mapping[str, object]) -> dict[str, object
     return {name: declared[name].check(name, value) for name, value in given.items()}
 
 
+def implied_settings(cls: type, given: Mapping[str, object]) -> dict[str, object]:
+    """Defaults that would change what a given setting means, and so give way to it."""
+    implied: dict[str, object] = {}
+    if "hidden_units" in given or given.get("encoder") is not None:
+        implied["layer_norm"] = False
+    if given.get("gradient_steps") and (steps := getattr(cls, "steps_per_update", None)):
+        implied["rollout_fragment_length"] = steps
+    return implied
+
+
 def checked_config(cls: type, given: Mapping[str, object]) -> Config:
     defaults = {name: setting.default for name, setting in declared_settings(cls).items()}
-    return Config(checked_settings(cls, defaults | dict(given)), given)
+    values = defaults | implied_settings(cls, given) | dict(given)
+    return Config(checked_settings(cls, values), given)
 
 
 def is_same(first: object, second: object) -> bool:

@@ -10,7 +10,7 @@ from kerasrl_cb.networks.distributions import ActionDistribution, with_log_stds
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import LearningRateSchedule
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.utils.arguments import boolean, number, positive_count
+from kerasrl_cb.utils.arguments import boolean, number, optional, positive_count
 from kerasrl_cb.utils.config import Setting
 
 MEMORY_SETTINGS = {
@@ -30,8 +30,9 @@ class StochasticPolicy(LearningRateSchedule, Policy):
         "normalize_observations": True,
         "initial_log_std": Setting(
             -0.5,
-            "Log of a continuous action's first deviation, where its range is ±1.",
-            number(-20, 5),
+            "Log of a continuous action's first deviation, where its range is ±1. None is minus a "
+            "sixth of the number of such actions, kept from -1.3 to -0.5.",
+            optional(number(-20, 5)),
             fixed=True,
         ),
     }
@@ -40,7 +41,10 @@ class StochasticPolicy(LearningRateSchedule, Policy):
         self.policy_network = self.make_network(self.action_size, gain=0.01, name="policy")
         self.log_std = None
         if size := sum(leaf.size for leaf in self.action_layout.leaves if leaf.is_box):
-            start = keras.initializers.Constant(self.config["initial_log_std"])
+            if (first := self.config["initial_log_std"]) is None:
+                # Many actions' noise adds up, and would hide what any one of them does.
+                first = min(max(-size / 6, -1.3), -0.5)
+            start = keras.initializers.Constant(first)
             self.log_std = self.add_weight(
                 (size,), start, "float32", autocast=False, name="log_std"
             )

@@ -6,7 +6,7 @@ import json
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 import numpy as np
@@ -236,6 +236,8 @@ class Trainable(keras.Model):
         super().save_own_variables(store)
         state = {"format_version": FORMAT_VERSION, **self.run_state.get_state()}
         state |= self.persistence.get_facts()
+        for name in [name for name, value in state.items() if isinstance(value, np.ndarray)]:
+            store[f"{_STATE_KEY}_{name}"] = cast(np.ndarray, state.pop(name))
         store[_STATE_KEY] = np.frombuffer(json.dumps(state).encode(), np.uint8)
 
     def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
@@ -244,7 +246,10 @@ class Trainable(keras.Model):
             raise ValueError("These weights were not saved by a kerasrl_cb policy of this kind.")
         state = json.loads(np.asarray(store[_STATE_KEY]).tobytes())
         check_format_version(state["format_version"], "The file")
-        super().load_own_variables({name: store[name] for name in names if name != _STATE_KEY})
+        ours = [name for name in names if name.startswith(_STATE_KEY)]
+        state |= {n.removeprefix(f"{_STATE_KEY}_"): store[n] for n in ours if n != _STATE_KEY}
+        self.persistence.check_facts(state)
+        super().load_own_variables({name: store[name] for name in names if name not in ours})
         self.run_state.set_state(state)
         self.persistence.take_facts(state)
 

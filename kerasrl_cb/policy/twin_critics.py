@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from kerasrl_cb.learning.critics import critic_kind
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs, join_features
 from kerasrl_cb.networks.network import Network
@@ -24,12 +25,6 @@ def require_bounded_boxes(algorithm: str, actions: Layout, others: str) -> None:
             )
 
 
-def lowest(critics: list[Network], inputs: Inputs, actions: tf.Tensor | None) -> tf.Tensor:
-    """The smaller of two estimates offsets the overestimate that maximising them brings."""
-    first, second = (critic(inputs, actions) for critic in critics)
-    return tf.minimum(first, second)
-
-
 def climbing(values_of: Callable[[tf.Tensor], tf.Tensor], actions: tf.Tensor) -> tf.Tensor:
     """`values_of(actions)`, with gradients for the actions but none for the critic's weights."""
     fixed = tf.stop_gradient(actions)
@@ -47,16 +42,26 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
     loss_ignores_padding = True
     steps_per_update = 1
     settings = {
-        "hidden_units": (256, 256),
+        "hidden_units": (128, 128),
         "activation": "relu",
-        "rollout_fragment_length": 1,
-        "train_batch_size": 256,
+        "layer_norm": True,
+        "lr": 2e-3,
+        "train_batch_size": 128,
+        "rollout_fragment_length": 8,
         "replay_capacity": 1_000_000,
+        "n_step": 2,
         "target_network_update_freq": 1,
-        "tau": 0.005,
+        "tau": 0.04,
+        "held_noise": ((2000, 1.0), (8000, 0.0)),
+        "weight_averaging_steps": 1000,
+        "normalize_observations": True,
+        "normalize_rewards": True,
     }
 
     def _build_critics(self, outputs: int, takes_actions: bool) -> None:
+        self._critic = critic_kind(self.config.get("num_quantiles"))
+        outputs *= self._critic.width
+
         def pair(name: str) -> list[Network]:
             return [
                 self.make_network(
@@ -70,16 +75,26 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
     def target_pairs(self) -> list[tuple[Network, Network]]:
         return list(zip(self.critics, self.target_critics, strict=True))
 
+    def _estimates(
+        self, critics: list[Network], inputs: Inputs, actions: tf.Tensor | None = None
+    ) -> list[tf.Tensor]:
+        return [self._critic.estimates(critic(inputs, actions)) for critic in critics]
+
+    def _next_q(self, batch: Inputs, actions: tf.Tensor | None = None) -> tf.Tensor:
+        estimates = self._estimates(self.target_critics, batch.following, actions)
+        return self._critic.cautious(*estimates)
+
     def _recorded_q(self, batch: Inputs) -> list[tf.Tensor]:
         """Each critic's value of the continuous actions that were taken."""
         actions = join_features(tree_leaves(batch["actions"]))
-        return [critic(batch, actions)[:, 0] for critic in self.critics]
+        return [values[..., 0] for values in self._estimates(self.critics, batch, actions)]
 
     def _critic_stats(self, batch: Inputs, q: list[tf.Tensor], next_values: tf.Tensor) -> Stats:
-        targets = self.td_targets(batch, next_values)
-        first, second = (values - targets for values in q)
-        squares = 0.5 * (first * first + second * second)
+        targets, critic = self.td_targets(batch, next_values), self._critic
+        losses = critic.loss(q[0], targets) + critic.loss(q[1], targets)
         stats = batch.means(
-            critic_loss=batch.get("weights", 1.0) * squares, mean_q=self._in_env_units(q[0])
+            critic_loss=batch.get("weights", 1.0) * losses,
+            mean_q=self._in_env_units(critic.mean(q[0])),
         )
-        return stats | {"td_error": self._in_env_units(0.5 * (tf.abs(first) + tf.abs(second)))}
+        first, second = (tf.abs(critic.mean(values) - critic.mean(targets)) for values in q)
+        return stats | {"td_error": self._in_env_units(0.5 * (first + second))}

@@ -101,6 +101,12 @@ class Actor:
     def noise(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.random((count, self._builder.noise_size), np.float32)
 
+    def noise_for(self, inputs: Columns, generator: np.random.Generator) -> np.ndarray:
+        """The noise in `inputs`, or else a new draw."""
+        if "noise" in inputs:
+            return inputs["noise"]
+        return self.noise(generator, tree_length(inputs["obs"]))
+
     def act(
         self, inputs: Columns, generator: np.random.Generator, *, explore: bool, steady: bool
     ) -> Columns:

@@ -109,6 +109,9 @@ class AgentSampler(Sampler):
             inputs = buffers.inputs(slots)
             if (blocked := policy.action_runner.first_blocked_row(inputs)) is not None:
                 raise self.blocked_agent(tracks[blocked])
+            if (held := self.held_noise(policy_id)).share:
+                fresh = policy.action_runner.noise_for(inputs, self.generator)
+                inputs["noise"] = held.hold(fresh, slots)
             outputs = policy.action_runner.act(
                 inputs, self.generator, explore=self.explore, steady=False
             )
@@ -213,7 +216,9 @@ class AgentSampler(Sampler):
             episodes, agent_ids, observations, infos = zip(*arriving, strict=True)
             stacked, masks = self._stack(policy_id, observations, infos, arriving)
             agents = list(zip(episodes, agent_ids, strict=True))
-            self._ready[policy_id] += self.collector.start_agents(policy_id, agents, stacked, masks)
+            tracks = self.collector.start_agents(policy_id, agents, stacked, masks)
+            self.held_noise(policy_id).start_episodes(slots_of(tracks))
+            self._ready[policy_id] += tracks
 
     def _close_rows(self, policy_id: str, closing: list[_Outcome]) -> None:
         tracks, observations, infos, terminated, truncated = map(list, zip(*closing, strict=True))

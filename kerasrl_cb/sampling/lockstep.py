@@ -34,6 +34,7 @@ class LockstepSampler(Sampler):
         self._created: set[int] = set()
         # For the coming steps, last first.
         self._noise: list[np.ndarray] = []
+        self._held = self.held_noise(DEFAULT_POLICY_ID)
 
     def _prepare(self, *, keeps_rows: bool) -> None:
         super()._prepare(keeps_rows=keeps_rows)
@@ -59,6 +60,7 @@ class LockstepSampler(Sampler):
             self.collector.start_slots(
                 DEFAULT_POLICY_ID, slots, self._first_ids[slots], starts.observations, starts.masks
             )
+            self._held.start_episodes(slots)
             self._created.difference_update(started)
             self.idle = sorted(set(self.idle).difference(started))
             if starts.masks is not None and not self.worker.in_evaluation:
@@ -89,6 +91,8 @@ class LockstepSampler(Sampler):
             raise self.blocked_agent(blocked if running is None else running[blocked])
         if self._noise:
             inputs["noise"] = self._noise.pop()
+        if self._held.share:
+            inputs["noise"] = self._held.hold(self._actor.noise_for(inputs, self.generator))
         outputs = self._actor.act(inputs, self.generator, explore=self.explore, steady=True)
         if self._clips_actions:
             outputs["env_actions"] = self.env.actions.clip(outputs["env_actions"])

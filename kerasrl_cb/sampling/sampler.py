@@ -13,6 +13,7 @@ from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.envs.base import BaseEnv
 from kerasrl_cb.sampling.collector import BatchedCollector
 from kerasrl_cb.sampling.episode import Episode
+from kerasrl_cb.sampling.held_noise import HeldNoise
 from kerasrl_cb.utils.overrides import is_stock
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Sampler:
         self._quotas: list[int] | None = None
         self._num_finished = 0
         self._faults: dict[int, list[Exception]] = {}
+        self._held_noise: dict[str, HeldNoise] = {}
 
     @property
     def hooks(self) -> Hooks:
@@ -81,6 +83,16 @@ class Sampler:
         for policy_id, policy in self.policy_map.items():
             if policy.built:
                 policy.action_runner.begin_round(is_trained=policy_id in trained)
+            # Estimates from a recording need each action to be drawn independently.
+            holds = policy_id in trained and not self.worker.recorders
+            share = policy.learner.experience.held_noise_share if holds else 0.0
+            self.held_noise(policy_id).share = share
+
+    def held_noise(self, policy_id: str) -> HeldNoise:
+        if policy_id not in self._held_noise:
+            stream = self.worker.stream("holds")
+            self._held_noise[policy_id] = HeldNoise(stream, self.env.num_envs)
+        return self._held_noise[policy_id]
 
     def _advance(self, *, may_start: bool = True) -> None:
         if self.idle and may_start:

@@ -84,7 +84,7 @@ class RolloutWorker:
         self.metrics = metrics
         self.metrics_logger = MetricsLogger(metrics, ("env_runners",))
         self._streams = streams
-        self._callbacks = callbacks
+        self.recorders = [c for c in callbacks if getattr(c, "records_evaluation", False)]
         names = [n for n in WORKER_HOOKS if not (self.in_evaluation and n in _BATCH_HOOKS)]
         self.hooks = Hooks(callbacks, names)
         self._sampler: Sampler | None = None
@@ -197,9 +197,7 @@ class RolloutWorker:
         self, metrics: MetricsStore, num_episodes: int, explore: bool, records: bool
     ) -> None:
         """Plays whole, new episodes into `metrics`. With `records`, recorders get the rows."""
-        recorders = [
-            c for c in self._callbacks if records and getattr(c, "records_evaluation", False)
-        ]
+        recorders = self.recorders if records else []
         self.metrics = self.metrics_logger.store = metrics
         self.forget_episodes()
         sampler = self._new_sampler(_FIRST_BUFFER_LENGTH)

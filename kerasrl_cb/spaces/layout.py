@@ -58,6 +58,12 @@ class Leaf:
             return channels == 1 or is_usual or min(height, width) >= MIN_CONVOLVED_SIDE
         return self.may_be_channels_first and bool(self._channels_first)
 
+    @cached_property
+    def picture_size(self) -> tuple[int, ...] | None:
+        """The height and width of an image that is large enough to convolve."""
+        size = self.shape[-2:] if self.channels_first or len(self.shape) == 2 else self.shape[-3:-1]
+        return size if self.is_image and min(size) >= MIN_CONVOLVED_SIDE else None
+
     @property
     def may_be_channels_first(self) -> bool:
         return self.is_image and len(self.shape) == 3 and self.shape[0] < min(self.shape[1:])

@@ -221,6 +221,7 @@ class Algorithm:
                 keras_hooks.fire("on_train_batch_end", number, self._round_logs())
             self._progress.update(steps, self._round_logs)
             number += 1
+        rounds.end_epoch()
         return steps
 
     def _round_logs(self) -> results.Logs:

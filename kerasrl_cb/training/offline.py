@@ -79,6 +79,7 @@ class DataRounds(Rounds):
             step = learner.clone if learner.clones_recorded_data else self._with_own_loss
             learn = functools.partial(self._learn, DEFAULT_POLICY_ID, step)
             policy.learner.experience.learn_from_data(batch, learn)
+            learner.average.after_round()
         self.seconds["learn_time_s"] += time.perf_counter() - started
         return batch.count
 

@@ -29,9 +29,18 @@ class Rounds:
     def __init__(self, model: TrainedModel, hooks: Hooks, metrics_logger: MetricsLogger) -> None:
         self.model, self._hooks, self._metrics_logger = model, hooks, metrics_logger
         self.latest_stats: dict[str, Stats] = {}
-        self.begin_epoch()
+        self._clear_records()
 
     def begin_epoch(self) -> None:
+        self._clear_records()
+        for policy in self.model.roster.trained().values():
+            policy.learner.average.begin_epoch()
+
+    def end_epoch(self) -> None:
+        for policy in self.model.roster.trained().values():
+            policy.learner.average.end_epoch()
+
+    def _clear_records(self) -> None:
         self._stats: dict[str, list[Stats]] = {}
         self._custom_metrics: dict[str, list[Stats]] = {}
         self.seconds = {"sample_time_s": 0.0, "learn_time_s": 0.0}
@@ -150,6 +159,7 @@ class EnvRounds(Rounds):
             if rows is not None and rows.count:
                 learn = functools.partial(self._learn, policy_id, policy.learn_on_batch)
                 policy.learner.experience.learn_from_env(rows, samples.count, length, learn)
+                policy.learner.average.after_round()
         self.seconds["sample_time_s"] += sampled - started
         self.seconds["learn_time_s"] += time.perf_counter() - sampled
         return samples.count

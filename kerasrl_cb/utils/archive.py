@@ -12,7 +12,7 @@ import numpy as np
 from kerasrl_cb.utils.files import replacing
 
 # The version of everything that this package saves. A change needs a migration and a fixture.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # What was read from a file, or is about to be written to one.
 Json = Mapping[str, Any]
 

@@ -32,6 +32,7 @@ class RunState:
     Attributes:
         has_seen_info_mask: whether the policy was trained with masks from `info`.
         spaces_are_guessed: whether they came from data, so that an env's may be wider.
+        rate_share: the part of the learning rate that updates use, which PPO adapts.
         lineage: shared with the checkpoints that this object has written or resumed.
         is_replica: whether the policy is a copy on a remote worker.
     """
@@ -41,6 +42,7 @@ class RunState:
         self.streams = RandomStreams(seed)
         self.has_seen_info_mask = False
         self.spaces_are_guessed = False
+        self.rate_share = 1.0
         self.lineage: str | None = None
         self.is_replica = False
 
@@ -50,6 +52,7 @@ class RunState:
             "streams": self.streams.get_state(),
             "needs_info_mask": self.has_seen_info_mask,
             "spaces_are_guessed": self.spaces_are_guessed,
+            "rate_share": self.rate_share,
         }
 
     def set_state(self, state: Json) -> None:
@@ -57,3 +60,4 @@ class RunState:
         self.streams.set_state(state["streams"])
         self.has_seen_info_mask = state["needs_info_mask"]
         self.spaces_are_guessed = state["spaces_are_guessed"]
+        self.rate_share = state.get("rate_share", 1.0)

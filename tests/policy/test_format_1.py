@@ -61,6 +61,7 @@ def test_a_frozen_opponent_is_still_frozen_and_an_encoder_still_shared():
 def test_images_are_read_as_they_were(tmp_path):
     check(keras.models.load_model(FOLDER / "board.keras"), "board")
     both = {"observation_space": BOARD, "action_space": TWO, "hidden_units": [2]}
+    both["normalize_all_inputs"] = False
     with pytest.raises(ValueError, match="channels_first=True"):
         small_ppo(**both).load_weights(FOLDER / "board.keras")
     (policy := small_ppo(channels_first=True, **both)).load_weights(FOLDER / "board.keras")
@@ -71,7 +72,7 @@ def test_images_are_read_as_they_were(tmp_path):
 
 
 def test_weights_leave_the_scripts_settings_in_force():
-    policy = small_dqn(lr=1e-5, **SPACES)
+    policy = small_dqn(lr=1e-5, normalize_rewards=False, **SPACES)
     policy.load_weights(FOLDER / "dqn.weights.h5")
     check(policy, "dqn")
     assert float(policy.cur_lr) == pytest.approx(1e-5)
@@ -93,3 +94,10 @@ def test_a_recordings_masks_still_allow_its_actions():
     row = next(iter(rl.load_samples(FOLDER / "masked")))
     assert row["action_mask"].numpy().tolist() == [0, 1, 1, 0, 0]
     assert (row["actions"]["verb"], row["actions"]["object"]) == (1, 0)
+
+
+def test_weights_from_older_defaults_name_the_settings_to_give():
+    with pytest.raises(ValueError, match="Make the policy with normalize_rewards=False, and"):
+        small_dqn(**SPACES).load_weights(FOLDER / "dqn.weights.h5")
+    with pytest.raises(ValueError, match="normalize_rewards=False, layer_norm=False"):
+        rl.DQN(**SPACES).load_weights(FOLDER / "dqn.weights.h5")
