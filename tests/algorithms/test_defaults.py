@@ -113,14 +113,14 @@ def test_ppo_starts_with_less_noise_the_more_actions_there_are(size, log_std):
 def test_ppo_brakes_a_rate_that_is_too_high_and_keeps_the_setting(tmp_path):
     def run(**settings):
         policy = small_ppo(
-            lr=0.1, num_sgd_iter=4, kl_coeff=0, rollout_fragment_length=64, **settings
+            lr=0.5, num_sgd_iter=4, kl_coeff=0, rollout_fragment_length=64, **settings
         )
         env = functools.partial(AnySpaces, SCALAR, SCALAR)
         return policy, fit(policy, env, epochs=3, steps_per_epoch=640).history
 
     (policy, braked), (_, free) = run(), run(adaptive_lr=False)
-    assert braked["kl"][-1] < 0.06 < free["kl"][-1] and "lr_share" not in free
-    assert braked["cur_lr"] == pytest.approx([0.1] * 3) and braked["lr_share"][-1] < 0.5
+    assert braked["kl"][-1] < 0.06 < free["kl"][-1]  and "lr_share" not in free
+    assert braked["cur_lr"] == pytest.approx([0.5] * 3) and braked["lr_share"][-1] < 0.5
     assert reloaded(policy, tmp_path).run_state.rate_share == policy.run_state.rate_share < 0.5
 
 

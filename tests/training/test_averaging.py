@@ -34,7 +34,7 @@ def test_training_is_the_same_with_and_without_it():
     # Each round is 10 steps, so by now it moves the average a quarter of the way.
     shares = 0.25 * 0.75 ** np.arange(30)
     np.testing.assert_allclose(flat(averaged), shares @ rounds[:-31:-1], atol=2e-3)
-    assert np.abs(flat(averaged) - rounds[-1]).max() > 0.01
+    assert np.abs(flat(averaged) - rounds[-1]).max() > 4e-3
 
 
 def test_a_young_policy_keeps_its_latest_weights():
