@@ -82,9 +82,11 @@ def settings_table() -> str:
         owners = {label: own[name] for label, own in declared.items() if name in own}
         by_default: dict[str, list[str]] = {}
         for label, setting in owners.items():
-            by_default.setdefault(repr(setting.default), []).append(label)
+            other = setting.for_other_networks
+            text = f"`{setting.default!r}`" + ("" if other is None else f", or `{other!r}`†")
+            by_default.setdefault(text, []).append(label)
         defaults = [
-            f"`{value}`" + (f" ({', '.join(who)})" if len(who) < len(declared) else "")
+            value + (f" ({', '.join(who)})" if len(who) < len(declared) else "")
             for value, who in by_default.items()
         ]
         lines.append(
@@ -99,6 +101,7 @@ def reference() -> str:
         "Made from the docstrings by `python -m docs.make_api`.",
         "## Settings",
         settings_table(),
+        "† With `hidden_units`, an `encoder`, or images of 36×36 and up.",
     ]
     for title in sorted(SECTIONS, key=lambda title: title != "Policies"):
         items = [item for item in ITEMS if section_of(item) == title]

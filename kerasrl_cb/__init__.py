@@ -2,7 +2,7 @@
 
 import sys
 
-from kerasrl_cb import callbacks
+from kerasrl_cb import callbacks, rllib
 from kerasrl_cb.algorithms.a2c import A2C
 from kerasrl_cb.algorithms.bc import BC
 from kerasrl_cb.algorithms.dqn import DQN
@@ -72,5 +72,6 @@ __all__ = [
     "load_samples",
     "mixins",
     "plot_history",
+    "rllib",
     "schedules",
 ]

@@ -41,6 +41,22 @@ class Counter(gym.Env):
         self.closed = True
 
 
+class Lottery(Counter):
+    """A counter whose length is drawn at each reset. Over 4 steps is a success."""
+
+    @staticmethod
+    def length_for(seed):
+        return int(np.random.default_rng(seed).integers(1, 9))
+
+    def reset(self, *, seed=None, options=None):
+        first = super().reset(seed=seed)
+        self.length = self.np_random.integers(1, 9)
+        return first
+
+    def observe(self):
+        return super().observe()[0], {"is_success": self.t > 4}
+
+
 class Constant(Counter):
     """A counter whose observation never changes."""
 

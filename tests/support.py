@@ -34,10 +34,10 @@ def reloaded(model, folder):
     return keras.models.load_model(folder / "model.keras")
 
 
-def exported(policy, folder, format):
+def exported(policy, folder, format, **options):
     """The export's `serve` signature, as a function of named arrays."""
     path = folder / f"exported-{format}"
-    policy.export(path, format)
+    policy.export(path, format, **options)
     if format == "litert":
         return litert_interpreter(path.read_bytes()).get_signature_runner()
     if format == "onnx":

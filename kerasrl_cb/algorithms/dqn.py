@@ -10,15 +10,17 @@ from kerasrl_cb.learning.coefficients import Coefficient
 from kerasrl_cb.learning.critics import QUANTILE_SETTINGS, critic_kind
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.learning.schedules import PiecewiseSchedule, check_points
-from kerasrl_cb.networks.distributions import masked
+from kerasrl_cb.networks.distributions import Distribution, masked
 from kerasrl_cb.networks.exploration import EpsilonGreedy
 from kerasrl_cb.networks.inputs import Inputs, one_hot
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.policy.settings import COMMON_SETTINGS
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import boolean, fraction
 from kerasrl_cb.utils.config import Setting
+from kerasrl_cb.utils.trees import Tree
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -49,12 +51,11 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         ),
         "hidden_units": (128, 128),
         "activation": "relu",
-        "layer_norm": True,
-        "lr": 1e-3,
+        "layer_norm": COMMON_SETTINGS["layer_norm"].with_default(True, for_other_networks=False),
+        "lr": COMMON_SETTINGS["lr"].with_default(2e-3, for_other_networks=5e-4),
         "train_batch_size": 128,
         "rollout_fragment_length": 16,
         "n_step": 3,
-        "held_noise": 1.0,
         "weight_averaging_steps": 5000,
         "normalize_observations": True,
         "normalize_rewards": True,
@@ -110,6 +111,11 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         inputs = self.as_inputs(inputs)
         q_values = self._in_env_units(self.q_values(self.q_network, inputs))
         return EpsilonGreedy(q_values, inputs.action_mask, self.epsilon.value)
+
+    def _read_values(self, inputs: Inputs, distribution: Distribution, actions: Tree) -> Stats:
+        q_values = self._in_env_units(self.q_values(self.q_network, inputs))
+        q_values = masked(q_values, inputs.action_mask)
+        return {"q_values": q_values, "value": tf.reduce_max(q_values, axis=1)}
 
     def _pick(self, q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(

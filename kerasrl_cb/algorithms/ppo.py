@@ -9,7 +9,7 @@ from kerasrl_cb.learning.losses import clones_recorded_data
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import EntropyCoeffSchedule, KLCoeffMixin, ValueNetworkMixin
-from kerasrl_cb.policy.settings import MINIBATCH_SETTINGS
+from kerasrl_cb.policy.settings import COMMON_SETTINGS, MINIBATCH_SETTINGS
 from kerasrl_cb.policy.stochastic import (
     ADVANTAGE_SETTINGS,
     MEMORY_SETTINGS,
@@ -49,7 +49,7 @@ class PPO(KLCoeffMixin, EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolic
         "adaptive_lr": Setting(
             True, "Use only as much of the rate as keeps the KL near `kl_target`.", boolean
         ),
-        "lr": 1e-3,
+        "lr": COMMON_SETTINGS["lr"].with_default(1e-3, for_other_networks=3e-4),
         "kl_target": 0.02,
         "initial_log_std": None,
         "held_noise": ((30_000, 0.5), (60_000, 0.0)),

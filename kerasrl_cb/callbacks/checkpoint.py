@@ -79,9 +79,9 @@ class _Run(Protocol):
 class Checkpoint(DefaultCallbacks):
     """Saves the whole run after each epoch, and resumes it when the same script runs again.
 
-    A run that has finished, or that a callback stopped, goes on only if `epochs` is raised. A
-    script with other settings is refused, and so is a second run in the same folder. Wherever it
-    is listed, it acts after the other callbacks.
+    A run that has finished, or that a callback stopped, goes on only if `epochs` or `max_steps` is
+    raised. A script with other settings is refused, and so is a second run in the same folder.
+    Wherever it is listed, it acts after the other callbacks.
 
     Args:
         directory: where the checkpoints go. Other files in it are left alone.

@@ -11,6 +11,7 @@ import keras
 from kerasrl_cb.callbacks.binding import label_of
 from kerasrl_cb.callbacks.csv_columns import CsvColumns
 from kerasrl_cb.callbacks.hooks import KERAS_HOOKS, defines
+from kerasrl_cb.callbacks.stop_at import StopAt, usual_direction
 from kerasrl_cb.compute import private_keras
 
 Logs = dict[str, float]
@@ -24,11 +25,9 @@ def _is_real(value: Any) -> bool:
 
 
 def _set_direction(callback: Any) -> None:
-    name = callback.monitor.removeprefix("val_").rpartition("/")[2]
-    if callback.mode == "auto" and name.startswith(("episode_return", "episode_reward")):
-        callback.mode = "max"
-    elif callback.mode == "auto" and (name.endswith("loss") or not _compares_values(callback)):
-        callback.mode = "min"
+    if callback.mode == "auto":
+        otherwise = "auto" if _compares_values(callback) else "min"
+        callback.mode = usual_direction(callback.monitor) or otherwise
     private_keras.resolve_monitor_direction(callback)
 
 
@@ -105,6 +104,11 @@ def _adapted_hooks(callback: Any) -> dict[str, Callable[..., None]]:
         monitor = _Monitor(callback)
         for name in hooks.keys() & {"on_train_batch_end", "on_epoch_end"}:
             hooks[name] = getattr(monitor, name)
+    elif isinstance(callback, StopAt):
+        if callback.value is not None:
+            hooks["on_epoch_end"] = _Monitor(callback).on_epoch_end
+        if callback.seconds is None:
+            del hooks["on_train_batch_end"]
     elif isinstance(callback, keras.callbacks.History):
         hooks["on_epoch_end"] = _lined_up(callback)
     elif isinstance(callback, keras.callbacks.CSVLogger):

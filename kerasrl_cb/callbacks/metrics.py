@@ -1,7 +1,6 @@
 """The one store of episode figures, custom metrics and logged values."""
 
 import contextlib
-import copy
 import math
 import time
 from collections import deque
@@ -20,7 +19,7 @@ _REDUCERS: dict[str, Any] = {
     "min": min,
     "max": max,
 }
-_KINDS = (*_REDUCERS, "ema", "sum", "lifetime_sum", "item", "item_series")
+_KINDS = (*_REDUCERS, "ema", "sum", "lifetime_sum", "item", "item_series", "percentiles")
 
 
 def as_number(key: object, value: object) -> float:
@@ -51,21 +50,24 @@ class EpisodeSummary(NamedTuple):
     policy_rewards: Mapping[str, list[float]] = {}
     custom_metrics: Mapping[str, float] = {}
     hist_data: Mapping[str, list[Any]] = {}
+    success: float | None = None
     media: Mapping[str, Any] = {}
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     """As `log_value` was given them; None is "not given"."""
 
     reduce: str | None = None
-    window: int | None = None
+    window: float | None = None
     ema_coeff: float | None = None
     clear_on_reduce: bool | None = None
+    percentiles: tuple[float, ...] | None = None
+    with_throughput: bool | None = None
 
 
 class _Series:
-    def __init__(self, options: _Options) -> None:
-        reduce, window, ema_coeff, clears = self.options = options
+    def __init__(self, options: Options) -> None:
+        reduce, window, ema_coeff, clears, self.percentiles, has_rate = self.options = options
         # RLlib's older spellings.
         if reduce == "mean" and ema_coeff is not None and not window:
             reduce = "ema"
@@ -79,11 +81,23 @@ class _Series:
             raise ValueError(f'reduce="{self.kind}" takes no `window`.')
         if ema_coeff is not None and self.kind != "ema":
             raise ValueError('`ema_coeff` goes with reduce="ema" or "mean", and no `window`.')
+        if bool(self.percentiles) != (self.kind == "percentiles"):
+            raise ValueError('`percentiles` goes with reduce=None or "percentiles".')
+        if has_rate and not self.kind.endswith("sum"):
+            raise ValueError('`with_throughput` goes with reduce="sum" or "lifetime_sum".')
+        self.has_rate, self.added = bool(has_rate), 0.0
         self.clears = not (self.is_running or window) if clears is None else bool(clears)
         self.values: deque[Any] = deque(maxlen=1 if self.is_running else self.window)
 
-    def check_agrees(self, key: Key, options: _Options) -> None:
-        in_force = self.kind, self.window, self.ema_coeff, self.clears
+    def check_agrees(self, key: Key, options: Options) -> None:
+        in_force = (
+            self.kind,
+            self.window,
+            self.ema_coeff,
+            self.clears,
+            self.percentiles,
+            self.has_rate,
+        )
         for name, given, first, own in zip(
             options._fields, options, self.options, in_force, strict=True
         ):
@@ -94,14 +108,17 @@ class _Series:
                 )
 
     def end_epoch(self) -> None:
+        self.added = 0.0
         if self.clears:
             self.values.clear()
         elif self.values and self.kind in ("min", "max") and not self.window:
             self.values = deque([self.peek()])
 
-    def push(self, value: object) -> None:
+    def push(self, value: Any) -> None:
         if self.kind in ("ema", "lifetime_sum", "sum") and value != value:
             return
+        if self.has_rate:
+            self.added += value
         if self.values and self.kind == "ema":
             value = self.values[0] + self.ema_coeff * (value - self.values[0])
         elif self.values and self.kind == "lifetime_sum":
@@ -111,6 +128,11 @@ class _Series:
     def peek(self) -> Any:
         if self.kind == "item_series":
             return list(self.values)
+        if self.percentiles:
+            real = [value for value in self.values if value == value] or [math.nan]
+            return dict(
+                zip(self.percentiles, np.percentile(real, self.percentiles).tolist(), strict=True)
+            )
         if self.kind in ("sum", "lifetime_sum"):
             return float(sum(self.values))
         if self.is_running:
@@ -132,10 +154,11 @@ class MetricsStore:
         self.new_episodes: list[EpisodeSummary] = []
         self.recent_episodes: deque[EpisodeSummary] = deque(maxlen=EPISODE_WINDOW)
         self.num_faulty_episodes = 0
+        self._epoch_started = time.perf_counter()
         self._copy: dict[Any, Any] | None = None
         self._journal: list[tuple[Any, ...]] | None = [] if keeps_journal else None
 
-    def push(self, key: Key, value: object, options: _Options) -> None:
+    def push(self, key: Key, value: object, options: Options) -> None:
         if key not in self.series:
             if clash := [k for k in self.series if k[: len(key)] == key[: len(k)]]:
                 raise ValueError(f"The metric {key} cannot be logged beside {clash[0]}.")
@@ -173,7 +196,17 @@ class MetricsStore:
         for key, series in self.series.items():
             if key[: len(prefix)] == prefix:
                 _place(tree, key[len(prefix) :], series.peek())
+                if series.has_rate:
+                    _place(
+                        tree,
+                        (*key[len(prefix) : -1], f"{key[-1]}_throughput"),
+                        self.throughput(key),
+                    )
         return tree
+
+    def throughput(self, key: Key) -> float:
+        """What was added per second of this epoch."""
+        return self.series[key].added / (time.perf_counter() - self._epoch_started)
 
     @contextlib.contextmanager
     def copying_into(self, result: dict[Any, Any]) -> Iterator[None]:
@@ -188,7 +221,7 @@ class MetricsStore:
         kept = self.new_episodes[-EPISODE_WINDOW:]
         self.recent_episodes.extend(episode._replace(media={}) for episode in kept)
         self.new_episodes = []
-        self.num_faulty_episodes = 0
+        self.num_faulty_episodes, self._epoch_started = 0, time.perf_counter()
         for series in self.series.values():
             series.end_epoch()
 
@@ -208,7 +241,7 @@ class MetricsStore:
 
     def get_state(self) -> dict[str, Any]:
         series = [
-            [list(key), *s.options[:3], list(s.values), s.options.clear_on_reduce]
+            [list(key), *s.options[:3], list(s.values), *s.options[3:]]
             for key, s in self.series.items()
             if not s.kind.startswith("item")
         ]
@@ -219,85 +252,11 @@ class MetricsStore:
         for key, reduce, window, ema_coeff, values, *clears in state["series"]:
             # Format 1 has no `clears`, and has an `ema_coeff` for every kind.
             used = ema_coeff if clears or reduce == "ema" else None
-            self.series[tuple(key)] = _Series(_Options(reduce, window, used, *clears))
+            later: list[Any] = [
+                tuple(option) if isinstance(option, list) else option for option in clears
+            ]
+            self.series[tuple(key)] = _Series(Options(reduce, window, used, *later))
             self.series[tuple(key)].values.extend(values)
         self.new_episodes = []
         self.recent_episodes.clear()
         self.recent_episodes.extend(EpisodeSummary(*fields) for fields in state["episodes"])
-
-
-def _as_key(key: object) -> Key:
-    return (
-        tuple(p for item in key for p in _as_key(item)) if isinstance(key, tuple | list) else (key,)
-    )
-
-
-_NO_DEFAULT = object()
-
-
-class MetricsLogger:
-    """Logs values from hooks. A tuple key nests.
-
-    >>> logger = MetricsLogger()
-    >>> for speed in (1, 2, 6):
-    ...     logger.log_value(("car", "speed"), speed, reduce="mean", window=2)
-    >>> logger.peek("car")
-    {'speed': 4.0}
-    """
-
-    def __init__(self, store: MetricsStore | None = None, prefix: Key = ()) -> None:
-        self.store = store or MetricsStore()
-        self._prefix = prefix
-
-    def log_value(
-        self,
-        key: object,
-        value: object,
-        *,
-        reduce: str | None = None,
-        window: int | None = None,
-        ema_coeff: float | None = None,
-        clear_on_reduce: bool | None = None,
-    ) -> None:
-        """The first call for a key fixes its options. A later one may leave them out.
-
-        Args:
-            reduce: "mean", "min", "max", "sum" or "item_series", over this epoch's values or the
-                last `window`; or "ema", "lifetime_sum" or "item", over the whole run. The default
-                is "mean" with a window, and "ema" without.
-            ema_coeff: the weight of a new value in "ema"; 0.01 by default. It turns "mean" into
-                "ema", as in RLlib.
-            clear_on_reduce: whether the values are dropped at an epoch's end. By default they are,
-                unless there is a window or `reduce` spans the whole run.
-        """
-        options = _Options(reduce, window, ema_coeff, clear_on_reduce)
-        self.store.push(self._prefix + _as_key(key), value, options)
-
-    def log_dict(self, values: Mapping[Any, Any], *, key: Any = (), **options: Any) -> None:
-        for name, value in values.items():
-            if isinstance(value, Mapping):
-                self.log_dict(value, key=(key or (), name), **options)
-            else:
-                self.log_value((key or (), name), value, **options)
-
-    @contextlib.contextmanager
-    def log_time(self, key: Any, **options: Any) -> Iterator[None]:
-        """Logs the seconds that a `with` block takes."""
-        start = time.perf_counter()
-        yield
-        self.log_value(key, time.perf_counter() - start, **options)
-
-    def peek(self, key: object = (), *, default: object = _NO_DEFAULT) -> Any:
-        """The current value of a key, a branch of keys, or a custom metric such as "x_mean"."""
-        path = self._prefix + _as_key(key)
-        if path in self.store.series:
-            return copy.copy(self.store.series[path].peek())
-        if (branch := self.store.nested(path)) or key == ():
-            return branch
-        found = self.store.custom_metrics().get(path[-1], default)
-        if found is _NO_DEFAULT:
-            raise KeyError(f"Nothing has been logged under {key!r}. Pass `default=` to allow that.")
-        return found
-
-    def __contains__(self, key: object) -> bool:
-        return self.peek(key, default=None) is not None

@@ -19,18 +19,18 @@ def _clock(seconds: float) -> str:
 
 
 class Progress:
-    def __init__(self, verbose: int, epochs: int | None, any_ended: Callable[[], bool]) -> None:
+    def __init__(self, verbose: int, any_ended: Callable[[], bool]) -> None:
         """`any_ended` says whether an episode has ended in this epoch."""
         self._any_ended = any_ended
-        self._verbose, self._epochs = verbose, epochs
+        self._verbose = verbose
         self._redraws = verbose == 1 and sys.stdout.isatty()
         self._interval = _SECONDS_BETWEEN_REDRAWS if self._redraws else _SECONDS_BETWEEN_LOG_LINES
         if verbose != 1:
             self._interval = float("inf")
         self._line_is_open = False
 
-    def begin_epoch(self, epoch: int, steps_per_epoch: int | None) -> None:
-        self._epoch, self._steps_per_epoch = epoch, steps_per_epoch
+    def begin_epoch(self, epoch: int, epochs: int | None, steps_per_epoch: int | None) -> None:
+        self._epoch, self._epochs, self._steps_per_epoch = epoch, epochs, steps_per_epoch
         self._started = self._drawn = time.perf_counter()
 
     def update(self, steps: int, get_logs: Callable[[], Mapping[str, float]]) -> None:

@@ -1,8 +1,10 @@
 """Every use of Keras's private names. `tests/compute` pins their behaviour."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -133,3 +135,14 @@ def tensorboard_writer(
     callback: keras.callbacks.TensorBoard, *, validation: bool
 ) -> tf.summary.SummaryWriter:
     return callback._val_writer if validation else callback._train_writer
+
+
+def draw_in_place_of(kind: type, stand_in: Callable[[Any], keras.Model]) -> None:
+    """Has `plot_model` draw `stand_in(model)`. Keras draws a subclassed model as a single box."""
+    original = keras.utils.model_to_dot
+
+    @functools.wraps(original)
+    def model_to_dot(model: keras.Model, *rest: object, **named: object) -> object:
+        return original(stand_in(model) if isinstance(model, kind) else model, *rest, **named)
+
+    keras.utils.model_to_dot = keras.utils.plot_model.__globals__["model_to_dot"] = model_to_dot

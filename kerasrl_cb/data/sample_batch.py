@@ -3,13 +3,17 @@
 import builtins
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import overload
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.data.single_step import inputs_after, inputs_at
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_length, tree_like, tree_map, tree_rows
+
+if TYPE_CHECKING:
+    from kerasrl_cb.data.views import ViewRequirement
 
 DEFAULT_POLICY_ID = "default_policy"
 Seed = int | np.integer | np.random.Generator | None
@@ -209,6 +213,30 @@ class SampleBatch(dict[str, Tree]):
             ids = self["eps_id"][order]
             groups = np.split(order, np.flatnonzero(ids[1:] != ids[:-1]) + 1)
         return [self.select(rows) for rows in sorted(filter(len, groups), key=lambda g: g[0])]
+
+    def get_single_step_input_dict(
+        self,
+        view_requirements: "Mapping[str, ViewRequirement] | None" = None,
+        index: int | str = "last",
+    ) -> "SampleBatch":
+        """A policy's inputs as a batch of one: a row's, or for "last", those of the step after."""
+        views = view_requirements or {}
+        if isinstance(index, str):
+            arguments.one_of("last")("index", index)
+            return SampleBatch(inputs_after(self, views))
+        return SampleBatch(inputs_at(self, views, index))
+
+    def is_terminated_or_truncated(self) -> bool:
+        return bool(self["dones"][-1])
+
+    def is_single_trajectory(self) -> bool:
+        return not self.trajectory_ends()[:-1].any()
+
+    def size_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in tree_leaves(self))
+
+    def timeslices(self, size: int) -> list["SampleBatch"]:
+        return [self[start : start + size] for start in range(0, self.count, size)]
 
     def concat(self, other: "SampleBatch") -> "SampleBatch":
         return SampleBatch.concat_samples([self, other])

@@ -10,9 +10,12 @@ from typing import Any, Protocol, TypeVar
 import gymnasium as gym
 import numpy as np
 
+from kerasrl_cb.envs.vector_view import VectorView
 from kerasrl_cb.spaces.layout import FLOAT32_MAX, MASK_KEY, Layout
+from kerasrl_cb.utils.aliases import Advising
 
 AGENT_ID = "agent0"
+SUCCESS_KEYS = ("is_success", "success")
 _Stacked = TypeVar("_Stacked")
 
 
@@ -62,9 +65,10 @@ class EnvContext(dict[str, Any]):
         )
 
 
-class BaseEnv:
+class BaseEnv(Advising):
     """A batch of environments, as callbacks see it in `base_env` and `env`."""
 
+    _advice = {"poll send_actions try_reset try_restart": "Only the run steps and resets its envs."}
     # Whether some copies can wait while others step.
     can_pause = True
     # Whether opening these took playing a training env, to check its copy.
@@ -81,15 +85,34 @@ class BaseEnv:
         self.steps_taken = 0
         self.reseed(seed)
 
-    def reseed(self, seed: int) -> None:
-        """Makes the next reset of each copy a seeded one."""
-        self._seed = seed
+    def reseed(self, seed: int, *, insists: bool = False) -> None:
+        """Seeds the next reset of copy i with `seed + i`; if it `insists`, after a failure too."""
+        self._seed, self._seed_step = seed, 0 if insists else self.num_envs
         self._unseeded = set(range(self.num_envs))
 
     def get_sub_environments(self, as_dict: bool = False) -> list[Env] | dict[int, Env]:
         return dict(enumerate(self.envs)) if as_dict else self.envs
 
     get_unwrapped = get_sub_environments
+
+    @property
+    def unwrapped(self) -> Any:
+        """The copies as a Gymnasium vector env, with `envs`, `call`, `get_attr` and `set_attr`."""
+        first = self.outermost[0]
+        return first.unwrapped if isinstance(first, gym.vector.VectorEnv) else VectorView(self.envs)
+
+    def render(self) -> tuple[Any, ...]:
+        """A frame from each copy."""
+        return self.unwrapped.render()
+
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        return self.unwrapped.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.unwrapped.get_attr(name)
+
+    def set_attr(self, name: str, values: object) -> None:
+        self.unwrapped.set_attr(name, values)
 
     @property
     def outermost(self) -> list[Env]:
@@ -118,7 +141,7 @@ class BaseEnv:
         with contextlib.suppress(Exception):
             close_envs([self.envs[index]])
         self.envs[index] = self.make(index)
-        self._seed += self.num_envs
+        self._seed += self._seed_step
         self._unseeded.add(index)
 
     def close(self) -> None:
@@ -214,3 +237,13 @@ def snapshot(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(snapshot, value))
     return value.copy() if isinstance(value, np.ndarray | set) else value
+
+
+def success_in(info: object) -> float | None:
+    """What an episode's last `info` says of its success, from 0 to 1, if anything."""
+    if isinstance(info, Mapping):
+        for key in SUCCESS_KEYS:
+            value = np.asarray(info[key]) if key in info else None
+            if value is not None and value.size == 1 and value.dtype.kind in "biuf":
+                return float(np.clip(np.nan_to_num(float(value.item())), 0, 1))
+    return None

@@ -9,14 +9,16 @@ import numpy as np
 
 from kerasrl_cb.envs.base import (
     AGENT_ID,
+    SUCCESS_KEYS,
     BaseEnv,
     Env,
     check_is_one_agent,
     mask_method,
     reward_array,
+    success_in,
     with_mask,
 )
-from kerasrl_cb.envs.vector_infos import Infos
+from kerasrl_cb.envs.vector_infos import Infos, SplitInfos
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.spaces.masks import stack_masks
 from kerasrl_cb.utils.trees import Tree
@@ -42,6 +44,11 @@ class Steps(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     any_ended: bool
+
+    def successes(self, rows: np.ndarray) -> list[float | None]:
+        if isinstance(self.infos, SplitInfos) and not self.infos.may_have(SUCCESS_KEYS):
+            return [None] * len(rows)
+        return [success_in(self.infos[row]) for row in rows.tolist()]
 
 
 class SingleAgentEnvs(BaseEnv):

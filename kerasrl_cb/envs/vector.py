@@ -46,7 +46,6 @@ class VectorEnvs(SingleAgentEnvs):
     ) -> None:
         self._attach(env)
         super().__init__(self._sub_environments(), name, seed, make)
-        self.num_envs = env.num_envs
 
     def _attach(self, env: VectorEnv) -> None:
         self.vector_env = env
@@ -63,8 +62,9 @@ class VectorEnvs(SingleAgentEnvs):
         self._ask_for_masks = _masks_method(env)
         self._resetting = np.zeros(env.num_envs, bool)
 
-    def reseed(self, seed: int) -> None:
-        super().reseed(seed)
+    def reseed(self, seed: int, *, insists: bool = False) -> None:
+        self.num_envs = self.vector_env.num_envs
+        super().reseed(seed, insists=insists)
         self._attach(self.vector_env)
 
     @property
@@ -201,7 +201,7 @@ class VectorEnvs(SingleAgentEnvs):
                 self.vector_env.close()
             self._attach(cast(VectorEnv, self.make(0)))
             self.envs = self._sub_environments()
-            self._seed += self.num_envs
+            self._seed += self._seed_step
 
     def close(self) -> None:
         if self.make is not None:

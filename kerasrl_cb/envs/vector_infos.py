@@ -42,6 +42,10 @@ class SplitInfos(Sequence[Infos]):
     def __len__(self) -> int:
         return len(self._indices)
 
+    def may_have(self, keys: Collection[str]) -> bool:
+        """False is sure, and saves making the dicts."""
+        return any(key in self._infos or key in self._infos.get("final_info", ()) for key in keys)
+
     def __getitem__(self, position: Any) -> Any:
         return self._of(self._indices[position])
 

@@ -206,6 +206,8 @@ class NetworkBuilder:
                 return tree_map(
                     lambda f, x: x.astype(f.model_dtype), self.observations.tree, column
                 )
+            if name == "judged_actions":
+                return column
             return tree_map(lambda x: x if x.dtype == bool else x.astype(np.float32), column)
 
         return {name: convert(name, column) for name, column in columns.items()}

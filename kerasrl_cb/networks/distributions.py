@@ -25,7 +25,7 @@ _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
 
 class Distribution(Protocol):
-    """What `Policy.action_distribution` returns."""
+    """What `Policy.action_distribution` returns. One of choices may also have `probabilities()`."""
 
     noise_size: int
     parameters: tf.Tensor
@@ -87,6 +87,9 @@ class Categorical:
         chosen = one_hot(tf.reshape(tf.cast(actions, tf.int32), [-1]), self.noise_size)
         return tf.reduce_sum(self.log_probs * chosen, axis=1)
 
+    def probabilities(self) -> tf.Tensor:
+        return self.probs
+
     def entropy(self) -> tf.Tensor:
         return -tf.reduce_sum(self.probs * self.log_probs, axis=1)
 
@@ -118,6 +121,9 @@ class Categoricals:
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(self._by_row(self._choices.log_prob(actions)), axis=1)
 
+    def probabilities(self) -> tf.Tensor:
+        return tf.reshape(self._choices.probs, [-1, self.noise_size])
+
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self._by_row(self._choices.entropy()), axis=1)
 
@@ -144,6 +150,9 @@ class Bernoulli:
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
         on = tf.cast(actions, tf.float32)
         return tf.reduce_sum(on * self.log_on + (1.0 - on) * self.log_off, axis=1)
+
+    def probabilities(self) -> tf.Tensor:
+        return tf.sigmoid(self.parameters)
 
     def entropy(self) -> tf.Tensor:
         return -self.log_prob(tf.sigmoid(self.parameters))
@@ -262,6 +271,22 @@ class ActionDistribution:
         ]
         return _total([p.log_prob(c) for p, c in zip(self.parts, columns, strict=True)])
 
+    def probabilities(self) -> Tree:
+        """Per leaf: of each option, or that each bit is 1. Beside those, a Box has no columns."""
+        if all(leaf.is_box for leaf in self.layout.leaves):
+            return None
+        parts, found = iter(self.parts), []
+        for leaf in self.layout.leaves:
+            own = [next(parts) for _ in _parts_of(leaf)]
+            if leaf.is_box:
+                found.append(own[0].mean[:, :0])
+            else:
+                chances = _join([part.probabilities() for part in own])
+                found.append(
+                    chances if leaf.is_categorical else tf.reshape(chances, [-1, *leaf.shape])
+                )
+        return tree_like(self.layout.tree, found)
+
     def entropy(self) -> tf.Tensor:
         return _total([part.entropy() for part in self.parts])
 
@@ -307,5 +332,19 @@ def env_actions(layout: Layout, actions: Tree) -> Tree:
             values = tf.round(values)
         values = tf.maximum(values, _float32_inside(leaf.low, 1.0))
         return tf.minimum(values, _float32_inside(leaf.high, -1.0))
+
+    return tree_map(convert, layout.tree, actions)
+
+
+def as_sampled(layout: Layout, actions: Tree) -> Tree:
+    """`Layout.to_sample`, traced."""
+
+    def convert(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
+        if leaf.is_categorical:
+            return values - leaf.low.astype(np.int32)
+        if not leaf.is_box:
+            return values
+        center, radius = leaf.center_and_radius
+        return (values - np.float32(center)) / np.float32(np.where(radius > 0, radius, 1.0))
 
     return tree_map(convert, layout.tree, actions)

@@ -33,16 +33,18 @@ class EpsilonGreedy:
         coin, scores = tf.split(noise, [1, self.noise_size - 1], axis=1)
         return best_allowed(tf.where(coin < self._epsilon, scores, self.parameters), self._mask)
 
-    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
-        actions, size = tf.cast(actions, tf.int32), self.noise_size - 1
+    def probabilities(self) -> tf.Tensor:
+        size = self.noise_size - 1
         if self._mask is None:
             by_chance = 1.0 / size
         else:
             allowed = tf.cast(self._mask, tf.float32)
-            by_chance = tf.reduce_sum(allowed * one_hot(actions, size), axis=1)
-            by_chance /= tf.maximum(tf.reduce_sum(allowed, axis=1), 1.0)
-        is_best = tf.cast(tf.equal(actions, self.mode()), tf.float32)
-        return tf.math.log(self._epsilon * by_chance + (1.0 - self._epsilon) * is_best)
+            by_chance = allowed / tf.maximum(tf.reduce_sum(allowed, axis=1, keepdims=True), 1.0)
+        return self._epsilon * by_chance + (1.0 - self._epsilon) * one_hot(self.mode(), size)
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        taken = one_hot(tf.cast(actions, tf.int32), self.noise_size - 1)
+        return tf.math.log(tf.reduce_sum(self.probabilities() * taken, axis=1))
 
 
 def _as_actions(layout: Layout, flat: tf.Tensor) -> Tree:

@@ -12,6 +12,7 @@ from kerasrl_cb.learning.coefficients import RATE, rate_holders, rate_variables,
 from kerasrl_cb.policy.settings import (
     checked_settings,
     declared_settings,
+    defaults_for_other_networks,
     implied_settings,
     is_same,
 )
@@ -86,6 +87,15 @@ class Configurer:
         policy.learner.coefficients.follow_settings(settings)
         if builds:
             policy.builder.adapt_to(observed, acted, "The policy")
+
+    def take_defaults_for_pictures(self) -> None:
+        """While the policy builds. Only settings that still have their usual default change."""
+        kind, values = type(self._policy), self._config.snapshot()
+        chosen, declared = self._config.given | self._config.changes.keys(), declared_settings(kind)
+        defaults = defaults_for_other_networks(kind).items()
+        self.apply(
+            {n: v for n, v in defaults if n not in chosen and values[n] == declared[n].default}
+        )
 
     def _spaces_in_use(self, settings: Mapping[str, object]) -> list[str]:
         pairs = zip(_SPACES, self._policy.builder.spaces, strict=True)

@@ -102,6 +102,14 @@ class PolicyDefinition(keras.Model):
     def _check_spaces(self, observations: Layout, actions: Layout) -> None:
         """Raises if the algorithm cannot serve these spaces."""
 
+    def _read_values(
+        self, inputs: Inputs, distribution: Distribution, actions: Tree
+    ) -> dict[str, tf.Tensor]:
+        """`value` and `q_values` for `predict`, as far as there are any, in the env's units."""
+        extras = self.extra_action_outputs(inputs)
+        names = {"value": "vf_preds", "q_values": "q_values"}
+        return {name: extras[column] for name, column in names.items() if column in extras}
+
     # Mixins extend the next three, each calling `super()` first.
 
     def _add_coefficients(self) -> None:

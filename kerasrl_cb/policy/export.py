@@ -60,8 +60,9 @@ def _frozen(
 class _Endpoints:
     """The functions that an export offers. Only the constructor reads the policy."""
 
-    def __init__(self, policy: ActingModel) -> None:
-        self._serving = Serving(policy, with_critic=False)
+    def __init__(self, policy: ActingModel, wanted: tuple[str, ...] | None) -> None:
+        self._wanted = wanted
+        self._serving = Serving(policy, with_critic=bool({"value", "q_values"} & {*(wanted or ())}))
         self._noise_size = policy.builder.noise_size
         self.observations, self._actions = policy.observation_layout, policy.action_layout
         self.layers, variables = all_layers(policy), policy.variables
@@ -96,16 +97,18 @@ class _Endpoints:
             seed = tf.concat([tf.reshape(given["seed"], [-1]), [0]], axis=0)[:2]
             shape = (tf.shape(tree_leaves(columns["obs"])[0])[0], self._noise_size)
             columns["noise"] = tf.random.stateless_uniform(shape, seed)
-        outputs = self._serving.step(columns)
-        actions = tree_map(
-            lambda f, x: tf.cast(x, f.dtype), self._actions.tree, outputs["env_actions"]
-        )
-        return actions, list(outputs["state"])
+        result, state = self._serving.answer(columns, self._wanted)
+        named = result if self._wanted else {"actions": result}
+        if "actions" in named:
+            tree = self._actions.tree
+            named["actions"] = tree_map(lambda f, x: tf.cast(x, f.dtype), tree, named["actions"])
+        return named, list(state)
 
     def nested(self, specs: dict[str, Tree]) -> Callable[..., Tree]:
         def run(*values: Tree) -> Tree:
-            actions, state = self._act(dict(zip(specs, values, strict=True)))
-            return (actions, state) if state else actions
+            named, state = self._act(dict(zip(specs, values, strict=True)))
+            result = named if self._wanted else named["actions"]
+            return (result, state) if state else result
 
         return run
 
@@ -114,7 +117,11 @@ class _Endpoints:
         states = [f"state_in_{index}" for index in range(len(specs.get("state", ())))]
         others = [name for name in specs if name not in ("observations", "state")]
         taken = {*states, *others}
-        outputs = _flat_names(self._actions, "actions", taken, with_root=True)
+        outputs = {
+            name: _flat_names(self._actions, name, taken, with_root=True)
+            for name in ("actions", "probabilities")
+            if name in (self._wanted or ("actions",))
+        }
         observed = _flat_names(self.observations, "observations", taken, with_root=False)
         flat_specs = [
             *tree_leaves(specs["observations"]),
@@ -132,8 +139,14 @@ class _Endpoints:
             nested["observations"] = tree_like(
                 specs["observations"], [given[name] for name in observed]
             )
-            actions, state = self._act(nested | {"state": [given[name] for name in states]})
-            results = dict(zip(outputs, tree_leaves(actions), strict=True))
+            found, state = self._act(nested | {"state": [given[name] for name in states]})
+            results = {
+                # ONNX has one namespace, so beside an input `value` the output is `value_`.
+                key + "_" * (key in given): leaf
+                for name, tree in found.items()
+                for key, leaf in zip(outputs.get(name, [name]), tree_leaves(tree), strict=True)
+                if 0 not in leaf.shape[1:]
+            }
             return results | {f"state_out_{index}": part for index, part in enumerate(state)}
 
         return run, named
@@ -194,21 +207,23 @@ def _converted(endpoints: _Endpoints, format: str) -> bytes:
     return converted.content
 
 
-def check_exportable(policy: ActingModel) -> None:
+def check_exportable(policy: ActingModel, outputs: object) -> tuple[str, ...] | None:
+    """Returns the names in `outputs`."""
     policy.builder.require_built()
     if policy.action_runner.is_scripted:
         raise ValueError(
             f"{type(policy).__name__} has its own `compute_actions`, which acts in Python, so it "
             "cannot be exported. Move that logic into `action_distribution`."
         )
+    return None if outputs is None else policy.action_runner.checked_outputs(outputs)
 
 
-def export_policy(policy: ActingModel, filepath: PathLike, format: str) -> None:
+def export_policy(policy: ActingModel, filepath: PathLike, format: str, outputs: object) -> None:
     arguments.one_of(*FORMATS)("format", format)
-    check_exportable(policy)
+    wanted = check_exportable(policy, outputs)
     path = Path(filepath).resolve()
     with TRACING_LOCK:
-        endpoints = _Endpoints(policy)
+        endpoints = _Endpoints(policy, wanted)
         if format == "tf_saved_model":
             _write_saved_model(endpoints, path)
             return

@@ -1,11 +1,13 @@
 """`MultiAgentPolicy`: several policies, and the mapping from agents to them."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+import gymnasium as gym
 import keras
+import numpy as np
 
 from kerasrl_cb.learning.slots import copy_optimizer
 from kerasrl_cb.networks.network import clone_encoder
@@ -16,7 +18,7 @@ from kerasrl_cb.policy.multi_agent_persistence import TeamPersistence
 from kerasrl_cb.policy.policy import Policy
 from kerasrl_cb.policy.rosters import TeamRoster, ids_to_train
 from kerasrl_cb.policy.trainable import Trainable
-from kerasrl_cb.sampling.worker import find_policy
+from kerasrl_cb.sampling.worker_aliases import find_policy
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.config import Config
@@ -174,6 +176,7 @@ class MultiAgentPolicy(Trainable):
         config: Mapping[str, object] | None = None,
         policy_mapping_fn: object = None,
         policies_to_train: object = None,
+        **spaces: gym.Space,
     ) -> Policy:
         """Adds a policy, and returns it built.
 
@@ -186,7 +189,7 @@ class MultiAgentPolicy(Trainable):
         if (policy_cls is None) == (policy is None):
             raise ValueError("Pass either `policy_cls` or `policy`.")
         if policy is None:
-            policy = self._like_existing(policy_cls, config or {})
+            policy = self._like_existing(policy_cls, config or {}, spaces)
         self._check_new(policy_id, policy)
         ids = [*self.policy_map, policy_id]
         mapping = (
@@ -209,10 +212,15 @@ class MultiAgentPolicy(Trainable):
         built = [member for member in self.members if member.built]
         return next((member for member in built if type(member) is cls), next(iter(built), None))
 
-    def _like_existing(self, cls: object, config: Mapping[str, object]) -> Policy:
+    def _like_existing(
+        self, cls: object, config: Mapping[str, object], spaces: Mapping[str, object]
+    ) -> Policy:
         if not (inspect.isclass(cls) and issubclass(cls, Policy)):
             raise TypeError(f"`policy_cls` must be a subclass of `rl.Policy`. Received: {cls!r}")
         model, seed = self._built_like(cls), self._next_seed()
+        if named := [member for member in self.members if member.config is config]:
+            model, config = named[0], {}
+        config = {**config, **spaces}
         if model is None or type(model) is not cls:
             return cls(**{"seed": seed, **config})
         recipe = construction.recipe_of(model)
@@ -241,14 +249,28 @@ class MultiAgentPolicy(Trainable):
             f"{list(self.policy_map)}."
         )
 
-    def predict(self, observations: Tree, *, policy_id: str | None = None, **options: Any) -> Tree:
-        """One policy's greedy actions."""
+    def _named(self, policy_id: str | None) -> Policy:
         if policy_id is None:
             raise ValueError(f"Pass `policy_id=`, one of {list(self.policy_map)}.")
-        return self.get_policy(policy_id).predict(observations, **options)
+        return self.get_policy(policy_id)
+
+    def predict(self, observations: Tree, *, policy_id: str | None = None, **options: Any) -> Tree:
+        """One policy's greedy actions, or its `outputs`."""
+        return self._named(policy_id).predict(observations, **options)
+
+    def compute_log_likelihoods(
+        self, actions: Tree, obs_batch: Tree, *, policy_id: str | None = None, **options: Any
+    ) -> np.ndarray:
+        """One policy's."""
+        return self._named(policy_id).compute_log_likelihoods(actions, obs_batch, **options)
 
     def export(
-        self, filepath: PathLike, format: str = "tf_saved_model", verbose: object = None
+        self,
+        filepath: PathLike,
+        format: str = "tf_saved_model",
+        verbose: object = None,
+        *,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         """Exports each policy that has networks into the folder, under its id."""
         self._require_built()
@@ -256,11 +278,11 @@ class MultiAgentPolicy(Trainable):
         chosen = {k: p for k, p in self.policy_map.items() if p.built and p.learner.can_learn}
         for policy_id, policy in chosen.items():
             try:
-                check_exportable(policy)
+                check_exportable(policy, outputs)
             except ValueError as error:
                 raise ValueError(f"For the policy {policy_id!r}: {error}") from None
         for policy_id, policy in chosen.items():
-            policy.export(Path(filepath, as_file_name(policy_id) + suffix), format)
+            policy.export(Path(filepath, as_file_name(policy_id) + suffix), format, outputs=outputs)
 
     @classmethod
     def from_config(cls, config: Json, custom_objects: Json | None = None) -> Self:

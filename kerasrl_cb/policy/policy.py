@@ -1,6 +1,6 @@
 """`Policy`: a Keras model that acts and learns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium as gym
@@ -80,7 +80,7 @@ class Policy(Trainable, PolicyDefinition):
         self.config, self._derived = config, Derived()
         experience = experience_kind(type(self))(self)
         self.builder = NetworkBuilder(config, self.run_state, experience.hidden_gain, self._build)
-        self.action_runner = Actor(self, self._derived, self._has_critic)
+        self.action_runner = Actor(self, self._derived, self._has_critic, self._read_values)
         can_learn = is_stock(self.compute_actions) or not is_stock(self.action_distribution)
         self.learner = Learner(self, experience, self._derived, can_learn)
         self.learner.needs_recorded_data = self._needs_recorded_data
@@ -104,6 +104,14 @@ class Policy(Trainable, PolicyDefinition):
                 self._configurer.check_assignment(name)
             super().__setattr__(name, value)
 
+        def __getattr__(self, name: str) -> object:
+            # RLlib's names, which a subclass is free to use for something else.
+            if name == "model":
+                return self
+            if name == "view_requirements":
+                return self.config[name]
+            return object.__getattribute__(self, name)
+
     def _build(self, observations: Layout, actions: Layout) -> None:
         builder = self.builder
         with self.config.building_in(False):
@@ -112,6 +120,8 @@ class Policy(Trainable, PolicyDefinition):
         builder.observations, builder.actions = observations, actions
         if self.learner.can_learn:
             builder.make_normalizers()
+            if builder.sees_pictures:
+                self._configurer.take_defaults_for_pictures()
             self.input_encoder = builder.input_encoder
             if builder.reward_moments is not None:
                 self.reward_moments = builder.reward_moments
@@ -289,17 +299,39 @@ class Policy(Trainable, PolicyDefinition):
         action_mask: Tree = None,
         state: State | str | None = None,
         prev_reward: ArrayLike | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> Tree:
         """Greedy actions for a batch of observations, ready for `env.step`.
 
         With `state`, which a policy with memory requires, it returns `(actions, state)`. Start an
         episode from `state="initial"`.
+
+        With `outputs`, a dict of those takes the actions' place: any of "actions",
+        "probabilities", "action_logp", "q_values" and "value" that the algorithm has.
         """
         return self._predictor.predict(
-            observations, action_mask, state, prev_reward, batch_size, callbacks, verbose
+            observations, action_mask, state, prev_reward, batch_size, callbacks, verbose, outputs
         )
 
     predict_on_batch = predict
+
+    def compute_log_likelihoods(
+        self,
+        actions: Tree,
+        obs_batch: Tree,
+        state_batches: State | str | None = None,
+        prev_action_batch: Tree = None,
+        prev_reward_batch: ArrayLike | None = None,
+        *,
+        action_mask: Tree = None,
+    ) -> np.ndarray:
+        """The log-probabilities with which exploring takes these actions, as the env takes them.
+
+        Like `action_logp`, a density is over a Box scaled to ±1. A forbidden action has -inf.
+        """
+        return self._predictor.log_likelihoods(
+            actions, obs_batch, state_batches, action_mask, prev_action_batch, prev_reward_batch
+        )
 
     def __call__(
         self, observations: Tree, training: object = None, *, action_mask: tf.Tensor | None = None
@@ -308,15 +340,21 @@ class Policy(Trainable, PolicyDefinition):
         return self._predictor.greedy_tensors(observations, action_mask)
 
     def export(
-        self, filepath: PathLike, format: str = "tf_saved_model", verbose: object = None
+        self,
+        filepath: PathLike,
+        format: str = "tf_saved_model",
+        verbose: object = None,
+        *,
+        outputs: Sequence[str] | None = None,
     ) -> None:
-        """Writes the policy from raw observations to env-ready actions, without its critic.
+        """Writes the policy from raw observations to env-ready actions.
 
         Args:
             filepath: a folder for a SavedModel, or else a file.
             format: "tf_saved_model", "litert" or "onnx".
+            outputs: as in `predict`. Critics are left out unless a value is among them.
         """
-        export_policy(self, filepath, format)
+        export_policy(self, filepath, format, outputs)
 
     @classmethod
     def from_config(cls, config: Json, custom_objects: Json | None = None) -> Self:

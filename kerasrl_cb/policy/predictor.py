@@ -1,5 +1,6 @@
 """`Predictor`: acting on what a user hands in, with all memory in an explicit state."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,16 +9,20 @@ from numpy.typing import ArrayLike
 
 from kerasrl_cb.callbacks.binding import flatten_callbacks
 from kerasrl_cb.callbacks.keras_bridge import KerasHooks
+from kerasrl_cb.data.sample_batch import blank_rows
 from kerasrl_cb.envs.base import reward_array
+from kerasrl_cb.networks.distributions import MASKED_LOGIT
 from kerasrl_cb.policy.serving import Serving
 from kerasrl_cb.sampling.protocols import ActingModel, Actions
 from kerasrl_cb.spaces.masks import flat_mask, stack_masks
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.derived import Derived
-from kerasrl_cb.utils.trees import Tree, tree_length, tree_map, tree_rows
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_length, tree_map, tree_rows
 
 Columns = dict[str, Tree]
 State = Sequence[ArrayLike]
+Wanted = tuple[str, ...] | None
+_PREDICT_WITH_STATE = "Call `actions, state = policy.predict(observations, state=state)`"
 _PREDICT_BYTES = 16_000_000
 _PREDICT_ROWS = 8192
 
@@ -161,7 +166,7 @@ class Predictor:
             actions, extra = layout.batch(actions), tree_map(np.asarray, dict(extra or {}))
         return layout.unstack(actions)[0], [x[0] for x in state_out or ()], tree_rows(extra, 0)
 
-    def _require_no_memory(self) -> None:
+    def _require_no_memory(self, remedy: str = _PREDICT_WITH_STATE) -> None:
         if self._builder.has_networks:
             serving = self.serving(False)
             has_memory = bool(serving.initial_state) or serving.needs_prev_reward
@@ -169,9 +174,8 @@ class Predictor:
             has_memory = bool(self._actor.initial_memory())
         if has_memory:
             raise ValueError(
-                "This policy has memory, and needs its state from the previous step. Call "
-                "`actions, state = policy.predict(observations, state=state)`, with "
-                'state="initial" at the first step of an episode.'
+                f"This policy has memory, and needs its state from the previous step. {remedy}, "
+                'with state="initial" at the first step of an episode.'
             )
 
     def predict(
@@ -183,46 +187,91 @@ class Predictor:
         batch_size: int | None,
         callbacks: object,
         verbose: object,
+        outputs: object,
     ) -> Tree:
+        wanted = None if outputs is None else self._actor.checked_outputs(outputs)
         columns = self._acting_inputs(observations, action_mask)
-        count = tree_length(columns["obs"])
         if state is None:
             self._require_no_memory()
         else:
             columns |= self._given_state(columns, state, prev_reward)
-        size = max(1, min(_PREDICT_ROWS, _PREDICT_BYTES // self._builder.observations.row_bytes))
-        size = size if batch_size is None else arguments.positive_count("batch_size", batch_size)
-        if callbacks is None and 0 < count <= size:
-            actions, state_out = self._greedy(columns)
+        size = (
+            batch_size if batch_size is None else arguments.positive_count("batch_size", batch_size)
+        )
+        result, state_out = self._answer(columns, wanted, size, callbacks, verbose)
+        return result if state is None else (result, list(state_out))
+
+    def log_likelihoods(
+        self,
+        actions: Tree,
+        observations: Tree,
+        state: State | str | None,
+        action_mask: Tree,
+        prev_actions: Tree,
+        prev_rewards: ArrayLike | None,
+    ) -> np.ndarray:
+        wanted, layout = self._actor.checked_outputs("action_logp"), self._builder.actions
+        columns = self._acting_inputs(observations, action_mask)
+        if state is None or not len(state):
+            self._require_no_memory("Pass it as `state_batches`")
         else:
-            params = {"verbose": verbose, "epochs": 1, "steps": -(-count // size)}
-            hooks = KerasHooks(flatten_callbacks(callbacks), self._policy, params)
-            actions, state_out = self._in_parts(columns, size, hooks)
-        return actions if state is None else (actions, list(state_out))
+            columns |= self._given_state(columns, state, prev_rewards, prev_actions)
+        columns["judged_actions"] = layout.to_sample(layout.batch(actions))
+        _check_rows("actions", tree_leaves(columns["judged_actions"])[0], columns)
+        log_probs = self._answer(columns, wanted)[0]["action_logp"]
+        return np.where(log_probs < MASKED_LOGIT / 2, -np.inf, log_probs)
+
+    def _answer(
+        self,
+        columns: Columns,
+        wanted: Wanted,
+        size: int | None = None,
+        callbacks: object = None,
+        verbose: object = 0,
+    ) -> tuple[Tree, Tree]:
+        count, row_bytes = tree_length(columns["obs"]), self._builder.observations.row_bytes
+        size = size or max(1, min(_PREDICT_ROWS, _PREDICT_BYTES // row_bytes))
+        if callbacks is None and 0 < count <= size:
+            return self._greedy(columns, wanted)
+        params = {"verbose": verbose, "epochs": 1, "steps": -(-count // size)}
+        hooks = KerasHooks(flatten_callbacks(callbacks), self._policy, params)
+        return self._in_parts(columns, wanted, size, hooks)
 
     def _given_state(
-        self, columns: Columns, state: State | str, prev_reward: ArrayLike | None
+        self,
+        columns: Columns,
+        state: State | str,
+        prev_reward: ArrayLike | None,
+        prev_action: Tree = None,
     ) -> Columns:
         if isinstance(state, str):
             arguments.one_of("initial")("state", state)
             rows = np.zeros(tree_length(columns["obs"]), int)
             state = [np.asarray(part)[None][rows] for part in self._policy.get_initial_state()]
         if not self._actor.is_scripted:
-            return self._state_inputs(self.serving(True), columns, state, None, prev_reward)
+            return self._state_inputs(self.serving(True), columns, state, prev_action, prev_reward)
         rewards = {} if prev_reward is None else {"prev_reward": reward_array(prev_reward)}
         return {"state": tuple(map(np.asarray, state)), **rewards}
 
-    def _in_parts(self, columns: Columns, size: int, hooks: KerasHooks) -> Tree:
+    def _in_parts(self, columns: Columns, wanted: Wanted, size: int, hooks: KerasHooks) -> Tree:
         hooks.fire("on_predict_begin", {})
-        parts = [(self._builder.actions.zeros(0), tree_rows(columns.get("state", ()), slice(0)))]
+        parts = []
         for number, start in enumerate(range(0, tree_length(columns["obs"]), size)):
             hooks.fire("on_predict_batch_begin", number, {})
-            parts.append(self._greedy(tree_rows(columns, slice(start, start + size))))
+            parts.append(self._greedy(tree_rows(columns, slice(start, start + size)), wanted))
             hooks.fire("on_predict_batch_end", number, {"outputs": parts[-1][0]})
         hooks.fire("on_predict_end", {})
+        if not parts:
+            return self._without_rows(columns, wanted)
         return tree_map(lambda *leaves: np.concatenate(leaves), *parts)
 
-    def _greedy(self, columns: Columns) -> tuple[Tree, tuple[np.ndarray, ...]]:
+    def _without_rows(self, columns: Columns, wanted: Wanted) -> Tree:
+        if wanted in (None, ("actions",)):
+            actions = self._builder.actions.zeros(0)
+            return {"actions": actions} if wanted else actions, columns.get("state", ())
+        return tree_rows(self._greedy(blank_rows(columns, 1), wanted), slice(0))
+
+    def _greedy(self, columns: Columns, wanted: Wanted) -> tuple[Tree, tuple[np.ndarray, ...]]:
         layout = self._builder.actions
         if self._actor.is_scripted:
             actions, state, _ = self._ask_policy(
@@ -233,16 +282,17 @@ class Predictor:
                 prev_reward_batch=columns.get("prev_reward"),
             )
             kept = tuple(map(np.asarray, state or ()))[: len(columns.get("state", ()))]
-            return layout.batch(actions), kept
+            actions = layout.batch(actions)
+            return {"actions": actions} if wanted else actions, kept
         # The state is that of `compute_actions`, which includes a critic's own memory.
         serving = self.serving(with_critic="state" in columns)
-
-        def step(given: Columns) -> Tree:
-            outputs = serving.step(given)
-            return outputs["env_actions"], outputs["state"]
-
-        actions, kept = self._actor.compiled("predict", step, columns).run_live(columns)
-        return layout.cast(actions), kept
+        answer = functools.partial(serving.answer, wanted=wanted)
+        result, kept = self._actor.compiled(("predict", wanted), answer, columns).run_live(columns)
+        if wanted is None:
+            return layout.cast(result), kept
+        if "actions" in result:
+            result["actions"] = layout.cast(result["actions"])
+        return {name: result[name] for name in wanted}, kept
 
     def greedy_tensors(self, observations: Tree, action_mask: tf.Tensor | None) -> Tree:
         self._builder.require_built()

@@ -3,6 +3,8 @@
 `compute_actions`, `predict` and every export run this one function.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import tensorflow as tf
 
@@ -10,6 +12,7 @@ from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 Columns = dict[str, Tree]
+_PASSED = ("obs", "action_mask", "noise", "judged_actions")
 
 
 class Serving:
@@ -60,12 +63,10 @@ class Serving:
             )
         return [*state[: len(self._memory)], *tree_leaves(history)]
 
-    def step(self, columns: Columns) -> Columns:
-        """From `obs`, and `state`, `prev_reward`, `action_mask` and `noise` where they apply."""
+    def step(self, columns: Columns, wanted: Sequence[str] = ()) -> Columns:
+        """From `obs`, and `state`, `prev_reward` and the rest of `_PASSED` where they apply."""
         state = columns.get("state", ())
-        inputs: Columns = {
-            name: columns[name] for name in ("obs", "action_mask", "noise") if name in columns
-        }
+        inputs: Columns = {name: columns[name] for name in _PASSED if name in columns}
         inputs |= {f"state_in_{i}": part for i, part in zip(self._memory, state, strict=False)}
         history = tree_like(self._history, state[len(self._memory) :])
         windows = self._windows(columns, history)
@@ -77,13 +78,21 @@ class Serving:
                 windows[view.data_col],
             )
         mode = "sample" if "noise" in columns else "greedy"
-        outputs = self._policy.action_runner.outputs(inputs, mode, with_extras=self._with_critic)
+        outputs = self._policy.action_runner.outputs(inputs, mode, self._with_critic, wanted)
 
         if "actions" in history:
             windows["actions"] = tree_map(_appended, history["actions"], outputs["actions"])
         history = {name: tree_map(lambda x: x[:, 1:], windows[name]) for name in history}
         memory = [outputs.pop(f"state_out_{index}") for index in self._memory]
         return {**outputs, "state": (*memory, *tree_leaves(history))}
+
+    def answer(self, columns: Columns, wanted: Sequence[str] | None) -> tuple[Tree, Tree]:
+        """The env's actions, or a dict of the `wanted` outputs; and the next state."""
+        outputs = self.step(columns, wanted or ())
+        if wanted is None:
+            return outputs["env_actions"], outputs["state"]
+        found = {"actions": outputs["env_actions"], **outputs["readings"]}
+        return {name: found[name] for name in wanted}, outputs["state"]
 
     def _windows(self, columns: Columns, history: Columns) -> Columns:
         windows = {"actions": history.get("actions")}

@@ -15,6 +15,7 @@ from kerasrl_cb.learning.schedules import share_or_points
 from kerasrl_cb.sampling.held_noise import LONGEST_HOLD
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
+from kerasrl_cb.utils.aliases import RENAMED_SETTINGS
 from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.arguments import (
     boolean,
@@ -31,19 +32,14 @@ from kerasrl_cb.utils.config import Config, Setting
 
 # Other libraries' names for our settings, for the error message only.
 _KNOWN_AS = {
+    **RENAMED_SETTINGS,
     "learning_rate": "lr",
-    "lambda": "lambda_",
     "gae_lambda": "lambda_",
-    "sgd_minibatch_size": "minibatch_size",
     "batch_size": "minibatch_size",
-    "num_epochs": "num_sgd_iter",
     "n_epochs": "num_sgd_iter",
     "n_steps": "rollout_fragment_length",
     "train_batch_size": "rollout_fragment_length",
-    "fcnet_hiddens": "hidden_units",
-    "fcnet_activation": "activation",
     "buffer_size": "replay_capacity",
-    "num_steps_sampled_before_learning_starts": "learning_starts",
 }
 
 
@@ -86,11 +82,7 @@ COMMON_SETTINGS = {
     ),
     "activation": Setting("tanh", "Activation of those layers.", _activation, fixed=True),
     "layer_norm": Setting(
-        False,
-        "Scale those layers' outputs to a mean square of 1. Giving `hidden_units` or an `encoder` "
-        "makes the default False.",
-        boolean,
-        fixed=True,
+        False, "Scale those layers' outputs to a mean square of 1.", boolean, fixed=True
     ),
     "encoder": Setting(
         None,
@@ -194,11 +186,17 @@ def checked_settings(cls: type, given: Mapping[str, object]) -> dict[str, object
     return {name: declared[name].check(name, value) for name, value in given.items()}
 
 
+def defaults_for_other_networks(cls: type) -> dict[str, object]:
+    """Whoever describes a network gets just that one, at a rate that most networks can bear."""
+    declared = declared_settings(cls).items()
+    return {n: s.for_other_networks for n, s in declared if s.for_other_networks is not None}
+
+
 def implied_settings(cls: type, given: Mapping[str, object]) -> dict[str, object]:
     """Defaults that would change what a given setting means, and so give way to it."""
     implied: dict[str, object] = {}
     if "hidden_units" in given or given.get("encoder") is not None:
-        implied["layer_norm"] = False
+        implied |= defaults_for_other_networks(cls)
     if given.get("gradient_steps") and (steps := getattr(cls, "steps_per_update", None)):
         implied["rollout_fragment_length"] = steps
     return implied

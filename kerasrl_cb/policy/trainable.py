@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, cast
 import keras
 import numpy as np
 
+from kerasrl_cb.compute.private_keras import draw_in_place_of
 from kerasrl_cb.data.offline import is_recorded_data
+from kerasrl_cb.policy.summary import diagram, summary_lines
 from kerasrl_cb.training.algorithm import Algorithm
 from kerasrl_cb.training.settings import RunSettings
 from kerasrl_cb.utils import arguments
@@ -23,6 +25,7 @@ from kerasrl_cb.utils.run_state import RunState
 if TYPE_CHECKING:
     from kerasrl_cb.policy.multi_agent_persistence import TeamPersistence
     from kerasrl_cb.policy.persistence import PolicyPersistence
+    from kerasrl_cb.policy.policy import Policy
     from kerasrl_cb.policy.rosters import LoneRoster, TeamRoster
 
 _STATE_KEY = "kerasrl_cb_state"
@@ -65,7 +68,8 @@ class Trainable(keras.Model):
         env: object,
         actions: object = None,
         *,
-        epochs: int = 1,
+        epochs: int | None = None,
+        max_steps: int | None = None,
         steps_per_epoch: int | None = None,
         callbacks: object = None,
         num_envs: int | None = None,
@@ -74,6 +78,8 @@ class Trainable(keras.Model):
         validation_env: object = None,
         validation_data: object = None,
         validation_freq: int | Sequence[int] = 1,
+        validation_seed: int | None = None,
+        validation_explore: bool = False,
         initial_epoch: int = 0,
         num_workers: int = 0,
         worker_timeout_s: float = RunSettings.worker_timeout_s,
@@ -93,7 +99,8 @@ class Trainable(keras.Model):
                 or function that makes one. Or recorded data: a dataset, a dict of columns, a pair
                 `(observations, actions)`, a recorder's folder as a `Path`, or a Minari dataset.
             actions: for cloning, with the observations as `env`.
-            epochs: the number of the last epoch, as in Keras.
+            epochs: the number of the last epoch, as in Keras; 1 unless there is `max_steps`.
+            max_steps: ends the run when `timestep` reaches this, at most one step of all envs late.
             steps_per_epoch: env steps, rounded up to whole rounds; 10,000 by default. On recorded
                 data it counts rows, and the default is one pass.
             callbacks: Keras and RLlib-style callbacks, in any mix.
@@ -103,6 +110,8 @@ class Trainable(keras.Model):
             validation_env: where to play them; by default, copies of `env`.
             validation_data: recorded data to evaluate on after an epoch.
             validation_freq: validate every so many epochs, or after those in a list.
+            validation_seed: plays the same episodes at each validation, as `evaluate`'s `seed`.
+            validation_explore: validates with sampled actions.
             initial_epoch: the number of epochs already done.
             num_workers: Ray actors that sample; 0 stays in this process.
             worker_timeout_s: how long a worker may take over a task before it is replaced.
@@ -110,17 +119,17 @@ class Trainable(keras.Model):
             no_done_at_end: count agents left unmarked at an episode's end as truncated.
             verbose: 0 for silence, 1 for a progress bar, 2 for a line per epoch.
         """
+        epochs = 1 if epochs is None and max_steps is None else epochs
         given = locals()
         settings = {field.name: given[field.name] for field in dataclasses.fields(RunSettings)}
         if env is None:
             raise TypeError("`fit` needs an env or recorded data. Received: None")
         source = _with_actions(env, actions)
-        arguments.count("epochs", epochs)
         # `Algorithm` refuses an unknown keyword, and suggests the nearest.
         with Algorithm(self, source, callbacks=callbacks, **settings, **unknown) as algorithm:
             algorithm.begin()
-            while algorithm.epoch < epochs and not self.stop_training:
-                algorithm.train()
+            while not algorithm.is_finished and not self.stop_training:
+                algorithm.run_epoch(with_aliases="on_train_result" in algorithm.hooks)
         return algorithm.history
 
     def evaluate(
@@ -130,6 +139,8 @@ class Trainable(keras.Model):
         *,
         num_episodes: int = 10,
         explore: bool = False,
+        seed: int | None = None,
+        per_episode: bool = False,
         callbacks: object = None,
         return_dict: bool = True,
         **settings: object,
@@ -139,21 +150,50 @@ class Trainable(keras.Model):
         Nothing that training depends on changes. `settings` are `fit`'s: `num_envs`,
         `env_config`, `num_workers` and so on.
 
+        Args:
+            seed: resets episode i with `seed + i`, however many envs or workers there are, so that
+                two policies meet the same episodes. It also fixes the draws of `explore=True`.
+            per_episode: adds the lists `episode_returns` and `episode_lengths`; with a `seed`, in
+                the order of the episodes.
+
         Returns:
-            Flat floats. From an env: `episode_return_mean`, `_min` and `_max`, `episode_len_mean`
-            and custom metrics. From data: `loss` and, if it has `action_logp`, the estimates
-            `importance_sampling` and `weighted_importance_sampling`, with their
-            `effective_sample_size`. With `return_dict=False`, the values alone, in a list.
+            Flat floats. From an env: `episode_return_mean`, `_std`, `_min` and `_max`,
+            `episode_len_mean`, any `success_rate`, and custom metrics. From data: `loss` and, if it
+            has `action_logp`, the estimates `importance_sampling` and
+            `weighted_importance_sampling`, with their `effective_sample_size`. With
+            `return_dict=False`, the values alone, in a list.
         """
         source = _with_actions(env, actions)
+        per_episode = arguments.boolean("per_episode", per_episode)
         if is_recorded_data(source):
+            if per_episode or seed is not None:
+                raise ValueError("`seed` and `per_episode` are for an env, not for recorded data.")
             settings["validation_data"] = source
         else:
             count = arguments.positive_count("num_episodes", num_episodes)
             settings |= {"validation_env": source, "validation_episodes": count}
+            settings["validation_seed"] = arguments.optional(arguments.count)("seed", seed)
+        settings["validation_explore"] = arguments.boolean("explore", explore)
         with Algorithm(self, None, callbacks=callbacks, **settings) as algorithm:
-            logs = algorithm.evaluation_logs(explore)
+            logs = algorithm.evaluation_logs(per_episode)
         return logs if return_dict else list(logs.values())
+
+    def summary(
+        self,
+        line_length: object = None,
+        positions: object = None,
+        print_fn: Callable[[str], object] | None = None,
+        *_: object,
+        **keras_options: object,
+    ) -> None:
+        """Prints each network's layers and shapes, and which weights act or only train.
+
+        `keras.utils.plot_model(policy, show_shapes=True)` draws the same.
+        """
+        self._require_built()
+        for prefix, policy in _by_prefix(self).items():
+            for line in summary_lines(policy, prefix + type(policy).__name__):
+                (print_fn or print)(line)
 
     def save(self, filepath: PathLike, overwrite: bool = True, **options: object) -> None:
         """Writes a `.keras` file. If that fails or is killed, an earlier file stays as it was."""
@@ -260,6 +300,14 @@ class Trainable(keras.Model):
     def set_state(self, state: Json) -> None:
         """Takes up what `get_state` gave, as `load_weights` does. A misfit changes nothing."""
         self.persistence.stage_state(state)()
+
+
+def _by_prefix(model: Trainable) -> "dict[str, Policy]":
+    roster = model.roster
+    return {f"{key}: " * roster.maps_agents: policy for key, policy in roster.policies.items()}
+
+
+draw_in_place_of(Trainable, lambda model: diagram(_by_prefix(model)))
 
 
 def _with_actions(env: object, actions: object) -> object:

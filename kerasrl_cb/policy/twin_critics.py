@@ -1,17 +1,20 @@
 """The two critics that SAC and TD3 share (Fujimoto et al., 2018)."""
 
 from collections.abc import Callable
+from typing import cast
 
 import tensorflow as tf
 
 from kerasrl_cb.learning.critics import critic_kind
 from kerasrl_cb.learning.protocols import Stats
+from kerasrl_cb.networks.distributions import ActionDistribution, Distribution, masked
 from kerasrl_cb.networks.inputs import Inputs, join_features
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
+from kerasrl_cb.policy.settings import COMMON_SETTINGS
 from kerasrl_cb.spaces.layout import Layout
-from kerasrl_cb.utils.trees import tree_leaves
+from kerasrl_cb.utils.trees import Tree, tree_leaves
 
 
 def require_bounded_boxes(algorithm: str, actions: Layout, others: str) -> None:
@@ -44,8 +47,8 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
     settings = {
         "hidden_units": (128, 128),
         "activation": "relu",
-        "layer_norm": True,
-        "lr": 2e-3,
+        "layer_norm": COMMON_SETTINGS["layer_norm"].with_default(True, for_other_networks=False),
+        "lr": COMMON_SETTINGS["lr"].with_default(2e-3, for_other_networks=1e-3),
         "train_batch_size": 128,
         "rollout_fragment_length": 8,
         "replay_capacity": 1_000_000,
@@ -60,6 +63,7 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
 
     def _build_critics(self, outputs: int, takes_actions: bool) -> None:
         self._critic = critic_kind(self.config.get("num_quantiles"))
+        self._critics_take_actions = takes_actions
         outputs *= self._critic.width
 
         def pair(name: str) -> list[Network]:
@@ -83,6 +87,17 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
     def _next_q(self, batch: Inputs, actions: tf.Tensor | None = None) -> tf.Tensor:
         estimates = self._estimates(self.target_critics, batch.following, actions)
         return self._critic.cautious(*estimates)
+
+    def _read_values(self, inputs: Inputs, distribution: Distribution, actions: Tree) -> Stats:
+        """Of a continuous action, the one taken. Of a `Discrete`, every one, and their mean."""
+        taken = join_features(tree_leaves(actions)) if self._critics_take_actions else None
+        q_values = self._critic.for_actor(*self._estimates(self.critics, inputs, taken))
+        q_values = self._in_env_units(q_values)
+        if taken is not None:
+            return dict.fromkeys(("q_values", "value"), q_values[:, 0])
+        chances = cast(ActionDistribution, distribution).probabilities()
+        value = tf.reduce_sum(chances * q_values, axis=1)
+        return {"q_values": masked(q_values, inputs.action_mask), "value": value}
 
     def _recorded_q(self, batch: Inputs) -> list[tf.Tensor]:
         """Each critic's value of the continuous actions that were taken."""

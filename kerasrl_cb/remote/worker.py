@@ -3,7 +3,7 @@
 import copy
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from kerasrl_cb.callbacks.keras_bridge import release_resources
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.remote.replicas import Findings, Mirror, ReplicatedModel, Update, packed
-from kerasrl_cb.sampling.options import RunConfig, WorkerOptions
+from kerasrl_cb.sampling.options import RoundShape, Trial, WorkerOptions
+from kerasrl_cb.sampling.run_config import RunConfig
 from kerasrl_cb.sampling.worker import RolloutWorker
 from kerasrl_cb.utils.random import RandomStreams
 
@@ -87,18 +88,18 @@ class RemoteWorker:
         )
         self.worker = self._make(_unpacked_options(setup.options))
         self.evaluator: RolloutWorker | None = None
-        return self._reply(self.worker.base_env.num_envs if self.worker.base_env else 0)
+        return self._reply(self.worker.num_envs)
 
     def _reply(self, result: object) -> Reply:
         stops, self.model.stop_training = self.model.stop_training, False
-        return Reply(result, self.worker.metrics.drain(), self._mirror.findings(), stops)
+        return Reply(result, self.worker.metrics_store.drain(), self._mirror.findings(), stops)
 
     def run(self, update: Update, task: Callable[..., object], *arguments: object) -> Reply:
         self._mirror.follow(update)
         return self._reply(task(self, *arguments))
 
-    def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
-        return self.worker.collect(length, complete_episodes)
+    def collect(self, shape: RoundShape) -> MultiAgentBatch:
+        return self.worker.collect(shape)
 
     def open_evaluator(self, options: bytes) -> RolloutWorker:
         if self.evaluator is None:
@@ -110,13 +111,17 @@ class RemoteWorker:
     def check_evaluator(self, options: bytes) -> None:
         self.open_evaluator(options)
 
-    def evaluate(self, options: bytes, num_episodes: int, explore: bool, records: bool) -> object:
+    def evaluate(self, options: bytes, trial: Trial) -> object:
         store = MetricsStore(keeps_journal=True)
-        self.open_evaluator(options).evaluate(store, num_episodes, explore, records)
+        self.open_evaluator(options).evaluate(store, trial)
         return store.drain()
 
-    def call_with_worker(self, function: bytes) -> object:
-        return pickle.loads(function)(self.worker)
+    def call_with_worker(
+        self, function: bytes, ids: Collection[int] | None, options: bytes | None
+    ) -> list[object]:
+        """The result in a list, which is empty if this worker is not among `ids`."""
+        worker = self.worker if options is None else self.open_evaluator(options)
+        return [pickle.loads(function)(worker)] if ids is None or worker.worker_index in ids else []
 
     def call_with_model(self, function: Callable[..., object], item: object) -> object:
         return function(self.model, item)

@@ -1,10 +1,11 @@
 """`RayWorkerSet`: rollout workers as Ray actors, replaced when they die or hang."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -19,8 +20,9 @@ from kerasrl_cb.remote.worker import (
     packed_callbacks,
     packed_options,
 )
-from kerasrl_cb.sampling.options import WorkerOptions
-from kerasrl_cb.sampling.worker import RolloutWorker
+from kerasrl_cb.sampling.options import RoundShape, Trial, WorkerOptions
+from kerasrl_cb.sampling.run_config import RunConfig
+from kerasrl_cb.sampling.worker_aliases import WorkerGroup
 from kerasrl_cb.sampling.worker_set import WorkerSet
 
 _Result = TypeVar("_Result")
@@ -38,7 +40,7 @@ class RayWorkerSet(WorkerSet):
         model: ReplicatedModel,
         options: WorkerOptions,
         callbacks: Sequence[object],
-        config: Mapping[str, object],
+        config: RunConfig,
         metrics: MetricsStore,
         timeout_s: float,
         on_recreated: Callable[[list[int], str], None],
@@ -79,8 +81,8 @@ class RayWorkerSet(WorkerSet):
     def num_envs(self) -> int:
         return self._envs_per_worker * len(self._indices)
 
-    def num_healthy_workers(self) -> int:
-        return len(self._actors)
+    def _healthy_ids(self) -> list[int]:
+        return sorted(self._actors)
 
     def _update(self) -> object:
         """Weights, normalisers and schedules, put in the object store once for all workers."""
@@ -182,29 +184,32 @@ class RayWorkerSet(WorkerSet):
     ) -> list[Any]:
         return self._run(task, [arguments] * len(self._actors), purpose)
 
-    def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
+    def collect(self, shape: RoundShape) -> MultiAgentBatch:
         self._replace_missing("training", just_failed=False)
-        return MultiAgentBatch.concat_samples(
-            self._run_on_each(RemoteWorker.collect, length, complete_episodes)
-        )
+        share = shape._replace(most_steps=shape.most_steps / len(self._actors))
+        return MultiAgentBatch.concat_samples(self._run_on_each(RemoteWorker.collect, share))
 
-    def foreach_worker(self, function: Callable[[RolloutWorker], _Result]) -> list[_Result]:
+    def _call_on_remote(
+        self,
+        function: Callable[[Any], Any],
+        ids: Collection[int] | None,
+        options: bytes | None = None,
+    ) -> list[Any]:
+        """On the evaluators that have these `options`, or else on the workers that sample."""
         sent = packed(function, "The function")
-        return [function(self._local), *self._run_on_each(RemoteWorker.call_with_worker, sent)]
-
-    def sync_weights(self, policies: Sequence[str] | None = None) -> None:
-        self.foreach_worker(lambda worker: None)
+        replies = self._run_on_each(RemoteWorker.call_with_worker, sent, ids, options)
+        return [result for results in replies for result in results]
 
     def prepare_evaluation(self, options: WorkerOptions) -> None:
         self._evaluation = packed_options(options)
         self._run_on_each(RemoteWorker.check_evaluator, self._evaluation, purpose="evaluation")
+        call = functools.partial(self._call_on_remote, options=self._evaluation)
+        self.evaluators = WorkerGroup(None, call, self._healthy_ids)
 
-    def evaluate(
-        self, metrics: MetricsStore, num_episodes: int, explore: bool, records: bool
-    ) -> None:
-        share, extra = divmod(num_episodes, len(self._actors))
-        counts = filter(None, (share + (number < extra) for number in range(len(self._actors))))
-        jobs = [(self._evaluation, count, explore, records) for count in counts]
+    def evaluate(self, metrics: MetricsStore, trial: Trial) -> None:
+        count = len(self._actors)
+        bounds = sorted({-(-trial.num_episodes * number // count) for number in range(count + 1)})
+        jobs = [(self._evaluation, trial.part(*pair)) for pair in itertools.pairwise(bounds)]
         for report in self._run(RemoteWorker.evaluate, jobs, "evaluation"):
             metrics.absorb(report)
 

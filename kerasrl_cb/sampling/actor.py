@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from kerasrl_cb.compute.compiled import Compiled
-from kerasrl_cb.networks.distributions import env_actions
+from kerasrl_cb.compute.tracing import TRACING_LOCK
+from kerasrl_cb.networks.distributions import as_sampled, env_actions
 from kerasrl_cb.networks.exploration import uniform_actions
 from kerasrl_cb.sampling.protocols import ActingModel
+from kerasrl_cb.sampling.readings import OUTPUTS, ValueReader, checked_outputs, read
 from kerasrl_cb.spaces.masks import first_empty_mask, flat_mask
 from kerasrl_cb.utils.arguments import accepted_keywords
 from kerasrl_cb.utils.derived import Derived
@@ -30,9 +32,12 @@ class _Round(threading.local):
 class Actor:
     """Gives the columns of acting: `actions`, `env_actions`, `action_logp`, state and so on."""
 
-    def __init__(self, policy: ActingModel, derived: Derived, has_critic: bool) -> None:
+    def __init__(
+        self, policy: ActingModel, derived: Derived, has_critic: bool, read_values: ValueReader
+    ) -> None:
         self._policy, self._builder = policy, policy.builder
-        self.has_critic = has_critic
+        self.has_critic, self._read_values = has_critic, read_values
+        self._offered: dict[None, tuple[str, ...]] = derived.new_table()
         self.functions: dict[Hashable, Compiled] = derived.new_table()
         self._round = _Round()
         self._asks_policy = self.is_scripted
@@ -56,10 +61,29 @@ class Actor:
             return self._builder.initial_memory()
         return [np.asarray(state) for state in self._policy.get_initial_state()]
 
+    def checked_outputs(self, outputs: object) -> tuple[str, ...]:
+        """The names in a user's `outputs`, if this policy has them all."""
+        if not self._offered:
+            self._builder.require_built()
+            names: list[str] = []
+            if not self.is_scripted:
+                with TRACING_LOCK:
+                    example = self._builder.example_columns()
+                    names = list(self.outputs(example, "greedy", False, OUTPUTS)["readings"])
+            self._offered[None] = ("actions", *names)
+        return checked_outputs(outputs, self._offered[None], type(self._policy).__name__)
+
     def outputs(
-        self, columns: Mapping[str, tf.Tensor], mode: str, with_extras: bool = True
+        self,
+        columns: Mapping[str, tf.Tensor],
+        mode: str,
+        with_extras: bool = True,
+        wanted: Sequence[str] = (),
     ) -> Columns:
-        """What every runner traces. `mode` is "greedy", "sample" or "uniform"."""
+        """What every runner traces. `mode` is "greedy", "sample" or "uniform".
+
+        The `wanted` outputs come as `readings`, of the column `judged_actions` if there is one.
+        """
         inputs, layout = self._builder.as_inputs(columns), self._builder.actions
         distribution = self._policy.action_distribution(inputs)
         if mode == "uniform":
@@ -73,10 +97,14 @@ class Actor:
         if with_extras:
             outputs |= {"action_logp": log_prob, "action_dist_inputs": distribution.parameters}
             outputs |= self._policy.extra_action_outputs(inputs)
+        if wanted:
+            taken = actions if mode == "sample" else as_sampled(layout, outputs["env_actions"])
+            judged = inputs.get("judged_actions", taken)
+            outputs["readings"] = read(wanted, inputs, distribution, judged, self._read_values)
         return outputs | inputs.state_out
 
     def compiled(
-        self, name: str, function: Callable[[Columns], Tree], columns: Columns
+        self, name: Hashable, function: Callable[[Columns], Tree], columns: Columns
     ) -> Compiled:
         """`function`, traced once per `name` and set of columns."""
         key, policy = (name, *columns), self._policy

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from kerasrl_cb.data.sample_batch import object_column
-from kerasrl_cb.envs.base import SeveralAgents, reward_array, snapshot
+from kerasrl_cb.envs.base import SeveralAgents, reward_array, snapshot, success_in
 from kerasrl_cb.envs.multi_agent import ALL, AgentSteps, ByAgent, DictEnvs, MalformedOutput
 from kerasrl_cb.sampling.collector import Track, missing_last_observation, slots_of
 from kerasrl_cb.sampling.episode import AgentHistory, Episode, Info
@@ -85,9 +85,7 @@ class AgentSampler(Sampler):
     def _start(self, indices: list[int]) -> None:
         faults: dict[int, Exception] = {}
         started = []
-        for index, episode_id in zip(
-            indices, self.draw_episode_ids(len(indices)).tolist(), strict=True
-        ):
+        for index, episode_id in zip(indices, self.draw_episode_ids(indices).tolist(), strict=True):
             episode = self.create_episode(index, episode_id, self._choose_policy)
             if (first := self._ask_env(faults, self.env.reset, index)) is not None:
                 self._digest(episode, first)
@@ -109,7 +107,10 @@ class AgentSampler(Sampler):
             inputs = buffers.inputs(slots)
             if (blocked := policy.action_runner.first_blocked_row(inputs)) is not None:
                 raise self.blocked_agent(tracks[blocked])
-            if (held := self.held_noise(policy_id)).share:
+            if self.seeded and self.explore:
+                envs = [track.episode.env_id for track in tracks]
+                inputs["noise"] = self.seeded_noise(policy.action_runner, envs)
+            elif (held := self.held_noise(policy_id)).share:
                 fresh = policy.action_runner.noise_for(inputs, self.generator)
                 inputs["noise"] = held.hold(fresh, slots)
             outputs = policy.action_runner.act(
@@ -175,8 +176,12 @@ class AgentSampler(Sampler):
             if is_over and not any(ends):
                 ends = self._ends_of_unmarked(track, observation, result)
             info = infos.get(agent_id) or {}
+            if info and any(ends):
+                episode.note_success(success_in(info))
             self._outcomes[track.policy_id].append(_Outcome(track, observation, info, *ends))
         if is_over:
+            for shared in (infos, infos.get(ALL), infos.get("__common__")):
+                episode.note_success(success_in(shared))
             episode.finish(result.all_terminated, result.all_truncated)
         if result.then is not None:
             if not live.keys().isdisjoint(result.then.observations.keys() & {*flagged}):
@@ -244,6 +249,7 @@ class AgentSampler(Sampler):
             history = track.episode.histories[track.agent_id]
             history.add_observation(tree_rows(stacked, row), infos[row])
             history.done = track.stop is not None
+            history.truncated = history.done and not terminated[row]
 
     def _stack(
         self,

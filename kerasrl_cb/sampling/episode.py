@@ -1,5 +1,6 @@
 """`Episode`: what episode hooks are handed."""
 
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from kerasrl_cb.callbacks.metrics import EpisodeSummary, as_number
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
 from kerasrl_cb.envs.base import AGENT_ID
+from kerasrl_cb.sampling.episode_aliases import EpisodeAliases
 from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.utils.trees import Tree, tree_rows
 
@@ -25,7 +27,7 @@ class AgentHistory:
         self.observations, self.infos = [observation], [info]
         self.actions: list[Tree] = []
         self.rewards: list[float] = []
-        self.done = False
+        self.done = self.truncated = False
         # The batch that the latest action came in, and this agent's row of it.
         self.outputs: dict[str, Tree] = {}
         self.row = 0
@@ -46,7 +48,7 @@ def _picked(values: Sequence[object], indices: Indices) -> object:
     return [values[i] for i in indices] if isinstance(indices, Sequence) else values[indices]
 
 
-class Episode:
+class Episode(EpisodeAliases):
     """One episode of one env, with the names of both RLlib's old and its current episodes.
 
     Attributes:
@@ -79,6 +81,7 @@ class Episode:
         self.histories: dict[Hashable, AgentHistory] = {}
         self._policies, self._choose_policy = policies or {}, choose_policy
         self._policy_ids: dict[Hashable, str] = {}
+        self._successes: list[float] = []
         self._started = time.perf_counter()
         self._ended: float | None = None
 
@@ -107,6 +110,11 @@ class Episode:
         self.is_terminated, self.is_truncated = bool(terminated), bool(truncated)
         self._ended = time.perf_counter()
 
+    def note_success(self, success: float | None) -> None:
+        """With several agents, the episode's success is the mean of theirs."""
+        if success is not None:
+            self._successes.append(success)
+
     def get_return(self) -> float:
         return self.total_reward
 
@@ -122,6 +130,25 @@ class Episode:
             choose = self._choose_policy
             self._policy_ids[agent_id] = choose(agent_id, self) if choose else DEFAULT_POLICY_ID
         return self._policy_ids[agent_id]
+
+    module_for = policy_for
+
+    @property
+    def policy_map(self) -> Mapping[str, ActingModel]:
+        return self._policies
+
+    @property
+    def agent_episodes(self) -> dict[Hashable, "Episode"]:
+        """Each agent's part so far, as an episode of one agent with `agent_id` and `module_id`."""
+        parts = {}
+        for agent_id, history in self.histories.items():
+            parts[agent_id] = part = Episode(self.episode_id, self.env_id, self._policies)
+            policy_id = part._policy_ids[AGENT_ID] = self.policy_for(agent_id)
+            part.histories, part.length = {AGENT_ID: history}, len(history.actions)
+            part.total_reward = self.agent_rewards.get((agent_id, policy_id), 0.0)
+            part.finish(history.done and not history.truncated, history.truncated)
+            vars(part).update(agent_id=agent_id, module_id=policy_id)
+        return parts
 
     def _latest(self, field: str, agent_id: Hashable, back: int = 1) -> Any:
         if agent_id == AGENT_ID and agent_id not in self.histories and self.histories:
@@ -202,6 +229,7 @@ class Episode:
             policy_rewards,
             {str(name): as_number(name, value) for name, value in self.custom_metrics.items()},
             {str(name): _as_numbers(name, values) for name, values in self.hist_data.items()},
+            statistics.fmean(self._successes) if self._successes else None,
             dict(self.media),
         )
 

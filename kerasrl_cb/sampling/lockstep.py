@@ -47,7 +47,7 @@ class LockstepSampler(Sampler):
 
     def _start(self, indices: list[int]) -> None:
         if new := [index for index in indices if index not in self._created]:
-            episode_ids = self.draw_episode_ids(len(new))
+            episode_ids = self.draw_episode_ids(new)
             self._first_ids[new, ID_COLUMNS.index("eps_id")] = episode_ids
             self._created.update(new)
             for index, episode_id in (
@@ -91,7 +91,9 @@ class LockstepSampler(Sampler):
             raise self.blocked_agent(blocked if running is None else running[blocked])
         if self._noise:
             inputs["noise"] = self._noise.pop()
-        if self._held.share:
+        if self.seeded and self.explore:
+            inputs["noise"] = self.seeded_noise(self._actor, range(self.env.num_envs))
+        elif self._held.share:
             inputs["noise"] = self._held.hold(self._actor.noise_for(inputs, self.generator))
         outputs = self._actor.act(inputs, self.generator, explore=self.explore, steady=True)
         if self._clips_actions:
@@ -126,7 +128,8 @@ class LockstepSampler(Sampler):
         if steps.any_ended:
             ended = steps.terminated | steps.truncated
             every = np.arange(len(ended)) if slots is None else slots
-            self._end(every[ended], every[ended & ~steps.terminated])
+            successes = steps.successes(np.flatnonzero(ended))
+            self._end(every[ended], every[ended & ~steps.terminated], successes)
 
     def _update_episodes(self, steps: Steps, outputs: dict[str, Tree], infos: list[Info]) -> None:
         indices = range(len(infos)) if steps.indices is None else steps.indices.tolist()
@@ -142,22 +145,23 @@ class LockstepSampler(Sampler):
             self.tally.add_step(episode)
             self.tally.add_reward(episode, AGENT_ID, DEFAULT_POLICY_ID, reward)
             if terminated or truncated:
-                history.done = True
+                history.done, history.truncated = True, not terminated
                 episode.finish(terminated, truncated)
             self.fire("on_episode_step", index, episode)
 
-    def _end(self, ended: np.ndarray, truncated: np.ndarray) -> None:
+    def _end(self, ended: np.ndarray, truncated: np.ndarray, successes: list[float | None]) -> None:
         self.collector.end_slots(DEFAULT_POLICY_ID, ended, truncated)
         indices = ended.tolist()
         if self.is_watched:
-            for index in indices:
+            for index, success in zip(indices, successes, strict=True):
                 episode = self.episodes[index]
                 assert episode is not None
+                episode.note_success(success)
                 self._end_track(index)
                 self.end_episode(episode)
         else:
             lengths = self.buffers.steps_taken(ended)
-            self.count_finished(indices, self.tally.unwatched_summaries(ended, lengths))
+            self.count_finished(indices, self.tally.unwatched_summaries(ended, lengths, successes))
 
     def _end_track(self, index: int) -> None:
         if (episode := self.episodes[index]) is not None:

@@ -1,10 +1,9 @@
 """All that a worker knows about a run, here or on another machine."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
-
-from kerasrl_cb.sampling.protocols import PolicyHolder
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -24,31 +23,31 @@ class WorkerOptions:
     shows_batches: bool = False
 
 
-class RunConfig(MutableMapping[str, Any]):
-    """What hooks see as `config`: the model's settings as they are now, and the run's arguments."""
+class Trial(NamedTuple):
+    """One evaluation, or a worker's share of it.
 
-    def __init__(self, model: PolicyHolder, arguments: dict[str, object]) -> None:
-        self._model, self._own = model, arguments
+    Attributes:
+        seed: resets the first episode; the next gets `seed + 1`, and so on.
+        records: whether recorders get the rows.
+    """
 
-    def __getitem__(self, name: str) -> Any:
-        return self._own[name] if name in self._own else self._model.config[name]
+    num_episodes: int
+    explore: bool
+    seed: int | None
+    records: bool
 
-    def __setitem__(self, name: str, value: object) -> None:
-        if name in self._model.config:
-            self._model.config[name] = value
-        self._own[name] = value
+    def part(self, start: int, stop: int) -> "Trial":
+        seed = None if self.seed is None else self.seed + start
+        return self._replace(num_episodes=min(stop, self.num_episodes) - start, seed=seed)
 
-    def __delitem__(self, name: str) -> None:
-        del self._own[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*self._model.config, *self._own]))
+class RoundShape(NamedTuple):
+    """`length` steps of every env, and then, if asked, on to the ends of their episodes.
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    Attributes:
+        most_steps: of all envs together, after which the round ends early.
+    """
 
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-    def copy(self) -> dict[str, object]:
-        return dict(self)
+    length: int
+    complete_episodes: bool
+    most_steps: float = math.inf

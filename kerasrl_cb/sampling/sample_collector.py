@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasrl_cb.callbacks.binding import Hooks, flatten_callbacks
-from kerasrl_cb.callbacks.metrics import MetricsLogger
+from kerasrl_cb.callbacks.metrics_logger import MetricsLogger
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.data.sample_batch import SampleBatch, Seed, object_column
 from kerasrl_cb.data.sequences import sequence_dataset

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,9 +12,11 @@ from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.callbacks.metrics import EpisodeSummary
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.envs.base import BaseEnv
+from kerasrl_cb.sampling.actor import Actor
 from kerasrl_cb.sampling.collector import BatchedCollector
 from kerasrl_cb.sampling.episode import Episode
 from kerasrl_cb.sampling.held_noise import HeldNoise
+from kerasrl_cb.sampling.options import RoundShape, Trial
 from kerasrl_cb.utils.overrides import is_stock
 
 if TYPE_CHECKING:
@@ -46,6 +49,10 @@ class Sampler:
         # Envs that cannot wait play on after their share of an evaluation, unseen.
         self.muted: set[int] = set()
         self._quotas: list[int] | None = None
+        # In a seeded evaluation, a generator for each env's episode.
+        self.seeded: list[np.random.Generator] = []
+        self._ended_in: list[int] = []
+        self._is_recorded = False
         self._num_finished = 0
         self._faults: dict[int, list[Exception]] = {}
         self._held_noise: dict[str, HeldNoise] = {}
@@ -108,37 +115,57 @@ class Sampler:
         self.muted |= spent
         return self.idle[:]
 
-    def sample(self, length: int, *, complete_episodes: bool) -> MultiAgentBatch:
-        """`length` steps of every env, and then, if asked, on to the ends of their episodes."""
+    def sample(self, shape: RoundShape) -> MultiAgentBatch:
         self._prepare(keeps_rows=True)
+        limit, num_envs, tally = shape.most_steps, self.env.num_envs, self.tally
+        length = math.ceil(min(shape.length, limit / num_envs))
         self._expect_steps(length)
         finished_before = self._num_finished
         for _ in range(length):
             self._advance()
-        while not self.tally.env_steps:
+        while not tally.env_steps:
             self._advance()
-        if complete_episodes and self.env.can_pause:
-            self._play_until(lambda: len(self.idle) == self.env.num_envs, may_start=False)
-        elif complete_episodes:
-            self._play_until(lambda: self._num_finished > finished_before)
-        return self.collector.release(finished_only=complete_episodes)
+        if shape.complete_episodes and self.env.can_pause:
+            self._play_until(
+                lambda: len(self.idle) == num_envs or tally.env_steps >= limit, may_start=False
+            )
+        elif shape.complete_episodes:
+            self._play_until(
+                lambda: self._num_finished > finished_before or tally.env_steps >= limit
+            )
+        return self.collector.release(finished_only=shape.complete_episodes)
 
-    def evaluate(self, num_episodes: int, keep: Callable[[MultiAgentBatch], object] | None) -> None:
-        """Shares the episodes evenly among the envs, since the first to end are the short ones."""
+    def evaluate(self, trial: Trial, keep: Callable[[MultiAgentBatch], object] | None) -> None:
+        """Shares the episodes evenly among the envs, since the first to end are the short ones.
+
+        With a seed, each env plays at most one.
+        """
         self._prepare(keeps_rows=keep is not None)
-        share, extra = divmod(num_episodes, self.env.num_envs)
-        self._quotas = quotas = [share + (index < extra) for index in range(self.env.num_envs)]
-        calls = itertools.count(1)
+        num_envs, self.explore = self.env.num_envs, trial.explore
+        if trial.seed is not None:
+            self.env.reseed(trial.seed, insists=True)
+            # An env's own generator has the bare seed.
+            self.seeded = [np.random.default_rng([trial.seed + i, 1]) for i in range(num_envs)]
+            self.generator = np.random.default_rng([trial.seed, 2])
+        share, extra = divmod(trial.num_episodes, num_envs)
+        self._quotas = quotas = [share + (index < extra) for index in range(num_envs)]
+        self._ended_in, self._is_recorded, calls = [], keep is not None, itertools.count(1)
 
         def is_over() -> bool:
             over = not any(quotas)
             if keep and (over or next(calls) % _STEPS_BETWEEN_RECORDINGS == 0):
                 keep(self.collector.release())
-            elif not keep and next(calls) % _STEPS_BETWEEN_DISCARDS == 0:
+            elif not keep and (over or next(calls) % _STEPS_BETWEEN_DISCARDS == 0):
                 self.collector.discard()
             return over
 
         self._play_until(is_over)
+        if self.seeded:
+            episodes, count = self.worker.metrics_store.new_episodes, trial.num_episodes
+            episodes[-count:] = [episodes[i - count] for i in np.argsort(self._ended_in)]
+
+    def seeded_noise(self, actor: Actor, envs: Iterable[int]) -> np.ndarray:
+        return np.concatenate([actor.noise(self.seeded[index], 1) for index in envs])
 
     def _play_until(self, is_over: Callable[[], bool], *, may_start: bool = True) -> None:
         waited, finished = 0, self._num_finished
@@ -152,9 +179,14 @@ class Sampler:
                     "whole episodes are needed here. Wrap it in `gymnasium.wrappers.TimeLimit`."
                 )
 
-    def draw_episode_ids(self, count: int) -> np.ndarray:
+    def draw_episode_ids(self, indices: list[int]) -> np.ndarray:
+        draws = self.worker.stream("episodes").random(len(indices))
+        if self.seeded:
+            # A mapping may choose seats by the id. In recordings, two runs' ids must differ.
+            fixed = np.array([self.seeded[index].random() for index in indices])
+            draws = draws if self._is_recorded else fixed
         # Below 2**53, an id survives a trip through a float.
-        return (self.worker.stream("episodes").random(count) * 2**53).astype(np.int64)
+        return (draws * 2**53).astype(np.int64)
 
     def create_episode(
         self,
@@ -180,12 +212,13 @@ class Sampler:
             counted = [index not in self.muted for index in indices]
             indices = list(itertools.compress(indices, counted))
             summaries = list(itertools.compress(summaries, counted))
-        self.worker.metrics.new_episodes += summaries
+        self.worker.metrics_store.new_episodes += summaries
         self._num_finished += len(indices)
         for index in indices if self._quotas or self._faults else ():
             self._faults.pop(index, None)
             if self._quotas:
                 self._quotas[index] -= 1
+                self._ended_in.append(index)
 
     def end_episode(self, episode: Episode) -> None:
         index = episode.env_id
@@ -206,9 +239,10 @@ class Sampler:
             error.add_note(f"Raised by the env {self.env.name} at step {self.env.steps_taken}.")
             if not self.worker.restarts_failed_envs:
                 raise error
-            # An env that got somewhere before it failed is flaky, not broken.
+            # An env that got somewhere before it failed is flaky, not broken. A seeded episode
+            # is played again, and may fail at the same step for ever.
             streak = self._faults.setdefault(index, [])
-            if self._steps_into_episode(index) > 1:
+            if self._steps_into_episode(index) > 1 and not self.seeded:
                 streak.clear()
             streak.append(error)
             if len(streak) >= MAX_FAULTS_IN_A_ROW:
@@ -228,7 +262,7 @@ class Sampler:
         self.episodes[index] = None
         if index not in self.idle:
             self.idle.append(index)
-        self.worker.metrics.num_faulty_episodes += 1
+        self.worker.metrics_store.num_faulty_episodes += 1
         self.env.remake(index)
         self.worker.announce_sub_environment(index)
 

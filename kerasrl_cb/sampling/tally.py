@@ -45,5 +45,8 @@ class Tally:
         else:
             self._returns[envs] += rewards
 
-    def unwatched_summaries(self, envs: np.ndarray, lengths: np.ndarray) -> list[EpisodeSummary]:
-        return list(map(EpisodeSummary, self._returns[envs].tolist(), lengths.tolist()))
+    def unwatched_summaries(
+        self, envs: np.ndarray, lengths: np.ndarray, successes: list[float | None]
+    ) -> list[EpisodeSummary]:
+        episodes = zip(self._returns[envs].tolist(), lengths.tolist(), successes, strict=True)
+        return [EpisodeSummary(total, length, success=won) for total, length, won in episodes]

@@ -1,52 +1,45 @@
 """`RolloutWorker`: a batch of envs, the policies that act in them, and the hooks that watch."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.callbacks.hooks import WORKER_HOOKS
-from kerasrl_cb.callbacks.metrics import MetricsLogger, MetricsStore
+from kerasrl_cb.callbacks.metrics import MetricsStore
+from kerasrl_cb.callbacks.metrics_logger import MetricsLogger
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch, policy_batches_of
-from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
+from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.envs.base import BaseEnv, Env, EnvContext, SeveralAgents
 from kerasrl_cb.envs.copying import follow_statistics
 from kerasrl_cb.envs.multi_agent import DictEnvs
-from kerasrl_cb.envs.opening import open_envs
+from kerasrl_cb.envs.opening import is_instance, open_envs
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs
 from kerasrl_cb.sampling.agents import AgentSampler
 from kerasrl_cb.sampling.edits import RewardWatch
 from kerasrl_cb.sampling.lockstep import LockstepSampler
-from kerasrl_cb.sampling.options import WorkerOptions
-from kerasrl_cb.sampling.protocols import ActingModel, PolicyHolder
+from kerasrl_cb.sampling.options import RoundShape, Trial, WorkerOptions
+from kerasrl_cb.sampling.protocols import PolicyHolder
+from kerasrl_cb.sampling.run_config import RunConfig
 from kerasrl_cb.sampling.sampler import Sampler
-from kerasrl_cb.utils.arguments import suggestion
+from kerasrl_cb.sampling.worker_aliases import WorkerAliases
 from kerasrl_cb.utils.random import RandomStreams
 
-_Policy = TypeVar("_Policy")
-_Result = TypeVar("_Result")
 _BATCH_HOOKS = ("on_postprocess_trajectory", "on_sample_end")
 _FIRST_BUFFER_LENGTH = 64
 
 
-def round_shape(model: PolicyHolder, num_workers: int) -> tuple[int, bool]:
-    """A round's steps per env, and whether it runs on to the ends of episodes."""
+def round_shape(model: PolicyHolder, num_workers: int) -> RoundShape:
     policies = (model.roster.trained() or model.roster.policies).values()
-    return (
+    return RoundShape(
         max(policy.learner.experience.fragment_length(num_workers) for policy in policies),
         any(policy.config["batch_mode"] == "complete_episodes" for policy in policies),
     )
 
 
-def find_policy(policy_map: Mapping[str, _Policy], policy_id: str) -> _Policy:
-    if policy_id not in policy_map:
-        raise KeyError(f"There is no policy {policy_id!r}. {suggestion(policy_id, policy_map)}")
-    return policy_map[policy_id]
-
-
-class RolloutWorker:
+class RolloutWorker(WorkerAliases):
     """What hooks receive as `worker` and `env_runner`.
 
     Attributes:
@@ -60,7 +53,7 @@ class RolloutWorker:
         model: PolicyHolder,
         options: WorkerOptions,
         callbacks: Sequence[object],
-        config: Mapping[str, object],
+        config: RunConfig,
         metrics: MetricsStore,
         streams: RandomStreams,
         worker_index: int = 0,
@@ -69,9 +62,9 @@ class RolloutWorker:
     ) -> None:
         """An evaluation worker is made `beside` the one that samples for training."""
         self._trainer = beside
-        self._training_envs = beside.base_env if beside else None
+        self._is_playing = False
         self.model, self.options = model, options
-        self.config = self.policy_config = config
+        self.config = self.policy_config = config.for_worker(options, worker_index)
         self.policy_map = model.roster.policies
         self.worker_index = worker_index
         self.in_evaluation = options.in_evaluation
@@ -81,9 +74,10 @@ class RolloutWorker:
         self.env_context = EnvContext(
             options.env_config, worker_index, 0, options.num_workers, recreated
         )
-        self.metrics = metrics
+        self.metrics_store = metrics
         self.metrics_logger = MetricsLogger(metrics, ("env_runners",))
         self._streams = streams
+        self.callbacks = list(callbacks)
         self.recorders = [c for c in callbacks if getattr(c, "records_evaluation", False)]
         names = [n for n in WORKER_HOOKS if not (self.in_evaluation and n in _BATCH_HOOKS)]
         self.hooks = Hooks(callbacks, names)
@@ -162,19 +156,20 @@ class RolloutWorker:
         if self.base_env is not None:
             self.base_env.reseed(int(self.stream("envs").integers(2**30)))
 
-    def collect(self, length: int, complete_episodes: bool) -> MultiAgentBatch:
-        self._sampler = self._sampler or self._new_sampler(length)
+    def collect(self, shape: RoundShape) -> MultiAgentBatch:
+        self._sampler = self._sampler or self._new_sampler(shape.length)
         try:
-            samples = self._sampler.sample(length, complete_episodes=complete_episodes)
+            with self._playing():
+                samples = self._sampler.sample(shape)
         except SeveralAgents:
             self._reopen_for_agents(self._sampler.env)
-            return self.collect(length, complete_episodes)
+            return self.collect(shape)
         return self._after_sampling(samples, self.hooks)
 
     def sample(self) -> SampleBatch | MultiAgentBatch:
         """One fragment from every env, postprocessed. It is not learned from."""
         self.shows_batches = True
-        samples = self.collect(*round_shape(self.model, self.options.num_workers))
+        samples = self.collect(round_shape(self.model, self.options.num_workers))
         return MultiAgentBatch.wrap_as_needed(samples.policy_batches, samples.count)
 
     def _after_sampling(self, samples: MultiAgentBatch, hooks: Hooks) -> MultiAgentBatch:
@@ -193,24 +188,58 @@ class RolloutWorker:
         hooks.fire("on_sample_end", {**arguments, "samples": shown}, refresh)
         return MultiAgentBatch(policy_batches_of(shown), samples.count)
 
-    def evaluate(
-        self, metrics: MetricsStore, num_episodes: int, explore: bool, records: bool
-    ) -> None:
-        """Plays whole, new episodes into `metrics`. With `records`, recorders get the rows."""
-        recorders = self.recorders if records else []
-        self.metrics = self.metrics_logger.store = metrics
+    def evaluate(self, metrics: MetricsStore, trial: Trial) -> None:
+        """Plays whole, new episodes into `metrics`."""
+        recorders = self.recorders if trial.records else []
+        self.metrics_store = self.metrics_logger.store = metrics
         self.forget_episodes()
-        sampler = self._new_sampler(_FIRST_BUFFER_LENGTH)
-        self.explores = sampler.explore = explore
+        sampler, self.explores = self._new_sampler(_FIRST_BUFFER_LENGTH), trial.explore
         keep = (lambda batch: self._after_sampling(batch, Hooks(recorders))) if recorders else None
         if self._training_envs and self.options.is_training_env:
             for env in sampler.env.outermost:
                 follow_statistics(env, self._training_envs.outermost[0])
+        # A vector env takes seeds only when all its copies reset together.
+        at_once = trial.num_episodes if trial.seed is None else sampler.env.num_envs
         try:
-            sampler.evaluate(num_episodes, keep)
+            for start in range(0, trial.num_episodes, at_once):
+                if start and not sampler.env.can_pause:
+                    sampler = self._new_sampler(_FIRST_BUFFER_LENGTH)
+                with self._playing():
+                    sampler.evaluate(trial.part(start, start + at_once), keep)
         except SeveralAgents:
             self._reopen_for_agents(sampler.env)
-            self.evaluate(metrics, num_episodes, explore, records)
+            self.evaluate(metrics, trial)
+
+    @contextlib.contextmanager
+    def _playing(self) -> Iterator[None]:
+        self._is_playing = True
+        try:
+            yield
+        finally:
+            self._is_playing = False
+
+    def make_env(self) -> None:
+        """Makes the envs anew from `config.env` and `config.env_config`, and drops episodes."""
+        if (old := self.base_env) is None:
+            return
+        if self._is_playing:
+            raise RuntimeError(
+                "`make_env` cannot run inside an episode. Call it from `on_sample_end`, or through "
+                "`foreach_env_runner` from `on_train_result`."
+            )
+        if is_instance(self.config["env"]):
+            raise ValueError(
+                "`make_env` needs an id, a class or a function, not an env that is made."
+            )
+        self.env_context.clear()
+        self.env_context.update(self.config["env_config"])
+        self.options, self._sampler = replace(self.options, env=self.config["env"]), None
+        self._open()
+        old.close()
+
+    @property
+    def _training_envs(self) -> BaseEnv | None:
+        return self._trainer.base_env if self._trainer else None
 
     def _reopen_for_agents(self, opened: BaseEnv) -> None:
         self.base_env = DictEnvs(opened.envs, opened.name, 0, opened.make)
@@ -233,19 +262,3 @@ class RolloutWorker:
     @property
     def timestep(self) -> int:
         return self.model.run_state.clocks.timestep
-
-    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> ActingModel:
-        return find_policy(self.policy_map, policy_id)
-
-    def foreach_env(self, function: Callable[[Any], _Result]) -> list[_Result]:
-        return [function(env) for env in (self.base_env.envs if self.base_env else ())]
-
-    def foreach_policy(self, function: Callable[[Any, str], _Result]) -> list[_Result]:
-        return [function(policy, policy_id) for policy_id, policy in self.policy_map.items()]
-
-    def set_policy_mapping_fn(self, policy_mapping_fn: object) -> None:
-        """Agents that already have a policy keep it to the end of their episode."""
-        self.model.roster.set_mapping(policy_mapping_fn)
-
-    def set_is_policy_to_train(self, is_policy_to_train: object) -> None:
-        self.model.roster.set_trained(is_policy_to_train)

@@ -1,10 +1,11 @@
 """`Algorithm`: the one training loop, which `fit` also runs."""
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import keras
 
@@ -14,30 +15,30 @@ from kerasrl_cb.callbacks.checkpoint import (
 )
 from kerasrl_cb.callbacks.hooks import HOOK_ARGUMENTS
 from kerasrl_cb.callbacks.keras_bridge import KerasHooks, release_resources
-from kerasrl_cb.callbacks.metrics import MetricsLogger
+from kerasrl_cb.callbacks.metrics_logger import MetricsLogger
 from kerasrl_cb.callbacks.progress import Progress
 from kerasrl_cb.callbacks.tensorboard import write_episode_summaries
 from kerasrl_cb.compute import private_keras
 from kerasrl_cb.data.offline import is_recorded_data
-from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
+from kerasrl_cb.envs.opening import is_instance
 from kerasrl_cb.learning.coefficients import RATE
 from kerasrl_cb.remote.workers import RayWorkerSet
-from kerasrl_cb.sampling.options import RunConfig
-from kerasrl_cb.sampling.worker import find_policy
+from kerasrl_cb.sampling.run_config import RunConfig
 from kerasrl_cb.sampling.worker_set import WorkerSet
 from kerasrl_cb.training import results
+from kerasrl_cb.training.algorithm_aliases import AlgorithmAliases
 from kerasrl_cb.training.checkpoints import Checkpoints
 from kerasrl_cb.training.offline import DataRounds
-from kerasrl_cb.training.protocols import TrainedModel, TrainedPolicy
+from kerasrl_cb.training.protocols import TrainedModel
+from kerasrl_cb.training.result_aliases import add_aliases, hiding
 from kerasrl_cb.training.rounds import EnvRounds, Rounds
 from kerasrl_cb.training.settings import DEFAULT_STEPS_PER_EPOCH, RunSettings
 from kerasrl_cb.training.validation import Validation
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike
-from kerasrl_cb.utils.trees import Tree
 
 
-class Algorithm:
+class Algorithm(AlgorithmAliases):
     """Trains a policy one epoch at a time, as RLlib does. It takes the arguments of `Policy.fit`.
 
     ```python
@@ -81,15 +82,23 @@ class Algorithm:
     def _open(self, env: object) -> None:
         model, settings = self.model, self.settings
         data, env = (env, None) if is_recorded_data(env) else (None, env)
+        if data is not None and settings.max_steps is not None:
+            raise ValueError("`max_steps` counts env steps. On recorded data, pass `epochs`.")
         model.roster.check_complete()
         for policy in model.roster.policies.values():
             policy.learner.refresh()
         trained = model.roster.trained().values()
-        self.config = RunConfig(model, {**vars(settings), "env": env})
         self.keras_hooks = KerasHooks(self.callbacks, model, self._params)
         if self.trains and any(p.learner.coefficients.is_scheduled(RATE) for p in trained):
             self.keras_hooks.check_rate_is_free()
         num_envs = max(p.default_num_envs for p in trained or model.roster.policies.values())
+        steps = settings.steps_per_epoch or DEFAULT_STEPS_PER_EPOCH
+        in_force = {
+            "env": env,
+            "num_envs": settings.num_envs
+            or getattr(env, "num_envs", 1 if is_instance(env) else num_envs),
+        }
+        self.config = RunConfig(model, vars(settings) | in_force)
         shows_batches = "on_sample_end" in self.hooks or "on_learn_on_batch" in self.hooks
         options = settings.worker_options(env, num_envs, shows_batches)
         workers = (model, options, self.callbacks, self.config, self.metrics.store)
@@ -100,28 +109,45 @@ class Algorithm:
         else:
             self.workers = WorkerSet(*workers)
         self.resources.callback(self.workers.stop)
-        self.env_runner_group = self.workers
 
         shared = (model, self.hooks, self.metrics)
         self._rounds: Rounds
         if data is not None:
             self._rounds = DataRounds(*shared, data, settings.steps_per_epoch)
         else:
-            steps = settings.steps_per_epoch or DEFAULT_STEPS_PER_EPOCH
-            self._rounds = EnvRounds(*shared, self.workers, steps)
+            self._rounds = EnvRounds(*shared, self.workers, steps, settings.max_steps)
+            self.config["steps_per_epoch"] = steps
         self._validation = Validation(self, env)
+        self.config["validation_episodes"] = self._validation.num_episodes
         self._params["validates"] = self._validation.is_configured
         has_bar = any(isinstance(c, keras.callbacks.ProgbarLogger) for c in self.callbacks)
         self._progress = Progress(
-            0 if has_bar else settings.verbose,
-            settings.epochs,
-            lambda: bool(self.metrics.store.new_episodes),
+            0 if has_bar else settings.verbose, lambda: bool(self.metrics.store.new_episodes)
         )
         self.resources.callback(self._progress.close)
         if self.trains:
             steps = self._rounds.steps_per_epoch or 0
             self._params["steps"] = -(-steps // self._rounds.steps_per_round) or None
+            self._params["epochs"] = self._last_epoch() or 0
             self.keras_hooks.set_params(self._params)
+
+    def _last_epoch(self) -> int | None:
+        """As far as it can be foreseen: with `max_steps`, rounds may be uneven."""
+        rounds, epochs = self._rounds, self.settings.epochs
+        if self.settings.max_steps is None:
+            return epochs
+        steps = (
+            math.ceil((rounds.steps_per_epoch or 1) / rounds.steps_per_round)
+            * rounds.steps_per_round
+        )
+        last = self.epoch + math.ceil(max(rounds.steps_left, 0) / steps)
+        return last if epochs is None else min(last, epochs)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has reached its `epochs` or its `max_steps`."""
+        epochs = self.settings.epochs
+        return self._rounds.steps_left <= 0 or (epochs is not None and self.epoch >= epochs)
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -167,11 +193,6 @@ class Algorithm:
             **kind,
         )
 
-    @property
-    def iteration(self) -> int:
-        """Epochs that the policy has finished, in this run and earlier ones."""
-        return self.model.run_state.clocks.iterations
-
     def begin(self) -> None:
         """Fires `on_train_begin`, where callbacks may resume a run. The first `train` calls it."""
         if self._has_begun:
@@ -189,7 +210,12 @@ class Algorithm:
 
     def train(self) -> results.Result:
         """Runs one epoch, with validation if it is due, and returns the result dict."""
+        return self.run_epoch(with_aliases=True)
+
+    def run_epoch(self, *, with_aliases: bool) -> results.Result:
         self.begin()
+        if self._rounds.steps_left <= 0:
+            raise RuntimeError("The policy has reached `max_steps`. Loop until `is_finished`.")
         with self._closing_on_error():
             epoch, started = self.epoch, time.perf_counter()
             self.model.stop_training = False
@@ -200,7 +226,7 @@ class Algorithm:
             if self._validation.is_configured and self.settings.validates_after(epoch + 1):
                 result["evaluation"], validation_logs = self._validation.run()
             self.epoch += 1
-            self._logs = self._report(result, validation_logs)
+            self._logs = self._report(result, validation_logs, steps if with_aliases else None)
             self._progress.end_epoch(steps, self._logs)
             for callback in self.callbacks:
                 if isinstance(callback, keras.callbacks.TensorBoard):
@@ -212,7 +238,8 @@ class Algorithm:
     def _run_rounds(self) -> int:
         rounds, keras_hooks = self._rounds, self.keras_hooks
         rounds.begin_epoch()
-        self._progress.begin_epoch(self.epoch, rounds.steps_per_epoch)
+        planned = rounds.steps_per_epoch and int(min(rounds.steps_per_epoch, rounds.steps_left))
+        self._progress.begin_epoch(self.epoch, self._last_epoch(), planned)
         steps = number = 0
         while not rounds.is_epoch_over(steps) and not self.model.stop_training:
             keras_hooks.fire("on_train_batch_begin", number, {})
@@ -250,36 +277,46 @@ class Algorithm:
             "info": {"learner": self._rounds.learner_results()},
         }
 
-    def _report(self, result: results.Result, validation_logs: results.Logs) -> results.Logs:
-        """Fires `on_train_result`, and makes the logs from the result as the hooks left it."""
+    def _report(
+        self, result: results.Result, validation_logs: results.Logs, steps: int | None
+    ) -> results.Logs:
+        """Fires `on_train_result`, and makes the logs from the result as the hooks left it.
+
+        Given the epoch's `steps`, the result also gets RLlib's further keys.
+        """
         unedited = dict(result.get("env_runners", {}))
         evaluation = result.get("evaluation", {})
         prefixed = self.model.roster.maps_agents
         unedited_evaluation = {k: v for k, v in validation_logs.items() if k in evaluation}
+        added = [] if steps is None else add_aliases(result, steps, self.config)
         with self.metrics.store.copying_into(result):
             self.fire("on_train_result", result=result)
-        if validation_logs:
-            validation_logs |= results.logs_of(
-                result.get("evaluation", {}), unedited_evaluation, prefixed
-            )
-        logs = results.logs_of(result, unedited, prefixed)
+        with hiding(added):
+            if validation_logs:
+                validation_logs |= results.logs_of(
+                    result.get("evaluation", {}), unedited_evaluation, prefixed
+                )
+            logs = results.logs_of(result, unedited, prefixed)
         return logs | {f"val_{name}": value for name, value in validation_logs.items()}
 
-    def evaluate(self, num_episodes: int | None = None, explore: bool = False) -> results.Result:
+    def evaluate(
+        self, num_episodes: int | None = None, explore: bool | None = None
+    ) -> results.Result:
         """Validates now. The result has RLlib's nested keys and Keras's flat ones."""
         num_episodes = arguments.optional(arguments.positive_count)("num_episodes", num_episodes)
-        figures, logs = self._evaluate(num_episodes, explore)
+        explore = arguments.optional(arguments.boolean)("explore", explore)
+        with self._closing_on_error():
+            figures, logs = self._validation.run(num_episodes, explore)
+        add_aliases(figures)
         return figures | logs
 
-    def evaluation_logs(self, explore: bool) -> results.Logs:
-        return self._evaluate(None, explore)[1]
-
-    def _evaluate(
-        self, num_episodes: int | None, explore: bool
-    ) -> tuple[results.Result, results.Logs]:
-        explore = arguments.boolean("explore", explore)
+    def evaluation_logs(self, per_episode: bool) -> results.Result:
         with self._closing_on_error():
-            return self._validation.run(num_episodes, explore)
+            logs: results.Result = self._validation.run()[1]
+        if per_episode:
+            logs["episode_returns"] = [e.total_reward for e in self._validation.episodes]
+            logs["episode_lengths"] = [e.length for e in self._validation.episodes]
+        return logs
 
     def stop(self) -> None:
         """Fires `on_train_end`, and closes the envs, files and workers that this run opened."""
@@ -315,43 +352,3 @@ class Algorithm:
     def go_on_from(self, epoch: int) -> None:
         self.epoch, self._params["resumed"] = epoch, True
         self.workers.start_afresh()
-
-    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> TrainedPolicy:
-        return find_policy(self.model.roster.policies, policy_id)
-
-    def compute_single_action(
-        self,
-        observation: Tree,
-        state: Tree = None,
-        *,
-        policy_id: str = DEFAULT_POLICY_ID,
-        **options: object,
-    ) -> Any:
-        """The action alone, as in RLlib; or given a `state`, `(action, state_out, extra)`."""
-        full_fetch = options.pop("full_fetch", False)
-        result = self.get_policy(policy_id).compute_single_action(observation, state, **options)
-        return result if state or full_fetch else result[0]
-
-    def add_policy(
-        self,
-        policy_id: str,
-        policy_cls: object = None,
-        policy: object = None,
-        *,
-        config: Mapping[str, object] | None = None,
-        policy_mapping_fn: object = None,
-        policies_to_train: object = None,
-    ) -> TrainedPolicy:
-        """Adds a policy to a `MultiAgentPolicy` in mid-run, and returns it built."""
-        if not hasattr(self.model, "add_policy"):
-            raise TypeError("`add_policy` needs a `MultiAgentPolicy`, which can hold several.")
-        added = self.model.add_policy(
-            policy_id,
-            policy_cls,
-            policy,
-            config=config,
-            policy_mapping_fn=policy_mapping_fn,
-            policies_to_train=policies_to_train,
-        )
-        self.fire("on_create_policy", policy_id=policy_id, policy=added)
-        return added

@@ -84,6 +84,7 @@ class Checkpoints:
         state = {
             "epoch": algorithm.epoch,
             "epochs": algorithm.settings.epochs,
+            "max_steps": algorithm.settings.max_steps,
             "stopped": bool(self._model.stop_training),
             "lineage": run_state.lineage,
             "first": self._first,
@@ -115,12 +116,15 @@ class Checkpoints:
                 f"{saved:,}. Give it a new folder, or call `Algorithm.restore` to go back."
             )
         self._take_up(path, state, with_model=own < saved or not is_own)
-        epoch, epochs = self._algorithm.epoch, self._algorithm.settings.epochs
+        epoch, settings = self._algorithm.epoch, self._algorithm.settings
         where = f"epoch {epoch} of {path}"
-        if self._model.stop_training and epochs is not None:
-            return f"Nothing to train: a callback stopped the run after {where}. Raise `epochs`."
-        if epochs is not None and epoch >= epochs:
-            return f"Nothing to train: {where} is done, and `epochs` is {epochs}."
+        limit = "epochs" if settings.max_steps is None or epoch == settings.epochs else "max_steps"
+        if self._model.stop_training and settings.is_bounded:
+            return f"Nothing to train: a callback stopped the run after {where}. Raise `{limit}`."
+        if self._algorithm.is_finished:
+            return (
+                f"Nothing to train: {where} is done, and `{limit}` is {getattr(settings, limit)}."
+            )
         return f"Resuming after {where}, at step {self._model.run_state.clocks.progress:,}."
 
     def _take_up(self, path: Path, state: Json, *, with_model: bool) -> None:
@@ -148,10 +152,11 @@ class Checkpoints:
         algorithm.fire("on_checkpoint_loaded")
 
     def _stays_stopped(self, state: Json) -> bool:
-        """Unless the script now asks for more epochs than the stopped run did."""
+        """Unless the script now asks for more epochs or steps than the stopped run did."""
         algorithm = self._algorithm
         if "epochs" in state:
-            return (algorithm.settings.epochs or 0) <= (state["epochs"] or 0)
+            limits = ("epochs", "max_steps")
+            return all((getattr(algorithm.settings, n) or 0) <= (state.get(n) or 0) for n in limits)
         # Format 1 does not say how many it asked for.
         stoppers = (c for c in algorithm.callbacks if isinstance(c, keras.callbacks.EarlyStopping))
         return any(stopper.stopped_epoch for stopper in stoppers)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kerasrl_cb.callbacks.binding import Hooks
-from kerasrl_cb.callbacks.metrics import MetricsLogger
+from kerasrl_cb.callbacks.metrics_logger import MetricsLogger
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import MISSING_COLUMN

@@ -1,5 +1,6 @@
 """From measurements to RLlib's result dict, and from that to Keras's flat logs."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +17,9 @@ _KINDS = ("mean", "min", "max")
 _EPISODE_KEYS = {f"episode_return_{kind}": f"episode_reward_{kind}" for kind in _KINDS} | {
     "episode_len_mean": "episode_len_mean"
 }
+_HEADLINE = {*_EPISODE_KEYS, *_EPISODE_KEYS.values()}
 _NOT_LOGGED = {
-    *_EPISODE_KEYS,
-    *_EPISODE_KEYS.values(),
+    *_HEADLINE,
     *(f"policy_reward_{kind}" for kind in _KINDS),
     *(
         "custom_metrics",
@@ -38,6 +39,15 @@ def headline_figures(episodes: Sequence[EpisodeSummary]) -> Logs:
     returns = [episode.total_reward for episode in episodes]
     figures = {f"episode_return_{kind}": reduce_numbers(kind, returns) for kind in _KINDS}
     return figures | {"episode_len_mean": reduce_numbers("mean", [e.length for e in episodes])}
+
+
+def _spread_and_success(episodes: Sequence[EpisodeSummary]) -> Logs:
+    """Many envs mention success only when there is some, so silence counts as failure."""
+    returns = [episode.total_reward for episode in episodes]
+    figures = {"episode_return_std": float(np.std(returns)) if returns else math.nan}
+    if any(episode.success is not None for episode in episodes):
+        figures["success_rate"] = reduce_numbers("mean", [e.success or 0.0 for e in episodes])
+    return figures
 
 
 def episode_figures(store: MetricsStore) -> Result:
@@ -71,6 +81,7 @@ def episode_figures(store: MetricsStore) -> Result:
         "hist_stats": histograms | {f"policy_{k}_reward": v for k, v in by_policy.items()},
         "episode_media": media,
         "env_runners": {
+            **_spread_and_success(episodes),
             **logged.get("env_runners", {}),
             **headline,
             "num_episodes": len(store.new_episodes),
@@ -126,10 +137,7 @@ def logs_of(result: Json, unedited: Mapping[str, float], prefixed: bool) -> Logs
     logs: Logs = {}
     for name, old_name in _EPISODE_KEYS.items():
         if name in unedited:
-            values = [
-                source.get(key)
-                for source, key in ((result, name), (result, old_name), (runners, name))
-            ]
+            values = [source.get(key) for source in (result, runners) for key in (name, old_name)]
             edited = [v for v in values if v is not None and v == v and v != unedited[name]]
             logs[name] = float(edited[0] if edited else unedited[name])
     for kind in _KINDS if prefixed else ():
@@ -139,7 +147,7 @@ def logs_of(result: Json, unedited: Mapping[str, float], prefixed: bool) -> Logs
     learners = result.get("info", {}).get("learner", {})
     logs |= learner_logs({k: v["learner_stats"] for k, v in learners.items()}, prefixed)
     logs.update(_numbers_in({k: v for k, v in result.items() if k not in _NOT_LOGGED}))
-    logged = {k: v for k, v in runners.items() if k not in _EPISODE_KEYS and k != "num_episodes"}
+    logged = {k: v for k, v in runners.items() if k not in _HEADLINE and k != "num_episodes"}
     sources = [("custom_metrics", result.get("custom_metrics", {})), ("env_runners", logged)]
     for policy_id, learner in learners.items():
         own = learner["custom_metrics"]

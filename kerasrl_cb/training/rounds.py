@@ -1,18 +1,20 @@
 """A round: sample one fragment from every env, then learn."""
 
 import functools
+import math
 import time
 from collections.abc import Mapping
 
 from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.callbacks.keras_bridge import rate_conflict
-from kerasrl_cb.callbacks.metrics import MetricsLogger
+from kerasrl_cb.callbacks.metrics_logger import MetricsLogger
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning.coefficients import RATE
 from kerasrl_cb.learning.experience import Learn
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.sampling.edits import RewardWatch
+from kerasrl_cb.sampling.options import RoundShape
 from kerasrl_cb.training.protocols import SampleSource, TrainedModel, TrainedPolicy
 from kerasrl_cb.training.results import (
     Logs,
@@ -60,6 +62,11 @@ class Rounds:
     def steps_per_round(self) -> int:
         raise NotImplementedError
 
+    @property
+    def steps_left(self) -> float:
+        """Until `max_steps`."""
+        return math.inf
+
     def recent_figures(self) -> Logs:
         return {}
 
@@ -105,6 +112,7 @@ class EnvRounds(Rounds):
         metrics_logger: MetricsLogger,
         source: SampleSource,
         steps: int,
+        max_steps: int | None,
     ) -> None:
         super().__init__(model, hooks, metrics_logger)
         for policy in model.roster.trained().values():
@@ -114,6 +122,7 @@ class EnvRounds(Rounds):
                     "env, use PPO."
                 )
         self._source, self._steps = source, steps
+        self._max_steps = math.inf if max_steps is None else max_steps
         self._recent: tuple[object, Logs] = (None, {})
 
     @property
@@ -122,10 +131,14 @@ class EnvRounds(Rounds):
 
     @property
     def steps_per_round(self) -> int:
-        return self._source.round_shape()[0] * self._source.num_envs
+        return self._source.round_shape().length * self._source.num_envs
 
     def is_epoch_over(self, steps: int) -> bool:
-        return steps >= self._steps
+        return steps >= self._steps or self.steps_left <= 0
+
+    @property
+    def steps_left(self) -> float:
+        return self._max_steps - self.model.run_state.clocks.timestep
 
     def recent_figures(self) -> Logs:
         store = self._metrics_logger.store
@@ -149,8 +162,8 @@ class EnvRounds(Rounds):
 
     def run(self) -> int:
         started = time.perf_counter()
-        length, complete_episodes = self._source.round_shape()
-        samples = self._source.collect(length, complete_episodes)
+        shape = self._source.round_shape()
+        samples = self._source.collect(RoundShape(*shape[:2], self.steps_left))
         sampled = time.perf_counter()
         self._advance_clocks(samples)
         self.latest_stats = {}
@@ -158,7 +171,7 @@ class EnvRounds(Rounds):
             rows = samples.policy_batches.get(policy_id)
             if rows is not None and rows.count:
                 learn = functools.partial(self._learn, policy_id, policy.learn_on_batch)
-                policy.learner.experience.learn_from_env(rows, samples.count, length, learn)
+                policy.learner.experience.learn_from_env(rows, samples.count, shape.length, learn)
                 policy.learner.average.after_round()
         self.seconds["sample_time_s"] += sampled - started
         self.seconds["learn_time_s"] += time.perf_counter() - sampled

@@ -12,9 +12,7 @@ DEFAULT_STEPS_PER_EPOCH = 10_000
 # What users of Keras, Stable-Baselines3 and keras-rl will try.
 _HABITS = {
     "batch_size": "Give the policy a `minibatch_size`, or off-policy a `train_batch_size`.",
-    **dict.fromkeys(
-        ("total_timesteps", "nb_steps"), "A run is `epochs` × `steps_per_epoch` env steps."
-    ),
+    **dict.fromkeys(("total_timesteps", "nb_steps"), "Pass `max_steps`."),
 }
 
 
@@ -39,6 +37,7 @@ class RunSettings:
     """See `Policy.fit` for what each means."""
 
     epochs: int | None = _checked(None, optional(count))
+    max_steps: int | None = _checked(None, optional(count))
     steps_per_epoch: int | None = _checked(None, optional(positive_count))
     num_envs: int | None = _checked(None, optional(positive_count))
     env_config: Mapping[str, object] = _checked(None, _env_config)
@@ -46,6 +45,8 @@ class RunSettings:
     validation_env: object = None
     validation_data: object = None
     validation_freq: int | tuple[int, ...] = _checked(1, _frequency)
+    validation_seed: int | None = _checked(None, optional(count))
+    validation_explore: bool = _checked(False, boolean)
     initial_epoch: int = _checked(0, count)
     num_workers: int = _checked(0, count)
     worker_timeout_s: float = _checked(300.0, arguments.positive)
@@ -58,7 +59,11 @@ class RunSettings:
             if check := field.metadata.get("check"):
                 setattr(self, field.name, check(field.name, getattr(self, field.name)))
         if self.verbose == "auto":
-            self.verbose = int(self.epochs is not None)
+            self.verbose = int(self.is_bounded)
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.epochs is not None or self.max_steps is not None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "RunSettings":

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from kerasrl_cb.callbacks.metrics import MetricsStore
+from kerasrl_cb.callbacks.metrics import EpisodeSummary, MetricsStore
 from kerasrl_cb.envs.opening import is_instance
+from kerasrl_cb.sampling.options import Trial
 from kerasrl_cb.training.estimates import evaluate_on_data
 from kerasrl_cb.training.recorded_rows import lone_policy, open_data
+from kerasrl_cb.training.result_aliases import add_aliases, hiding
 from kerasrl_cb.training.results import Logs, Result, episode_figures, logs_of
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 DEFAULT_EPISODES = 10
 _MAX_ENVS = 8
+_ALSO_ON_TOP = ("episode_return_mean", "episode_return_min", "episode_return_max")
 
 
 class Validation:
@@ -22,6 +25,7 @@ class Validation:
         self._algorithm, self._training_env = algorithm, training_env
         self._settings = settings = algorithm.settings
         self._has_envs = False
+        self.episodes: list[EpisodeSummary] = []
         self.num_episodes = settings.validation_episodes
         if settings.validation_env is not None:
             self.num_episodes = self.num_episodes or DEFAULT_EPISODES
@@ -47,10 +51,13 @@ class Validation:
         self._algorithm.workers.prepare_evaluation(options)
         self._has_envs = True
 
-    def run(self, num_episodes: int | None = None, explore: bool = False) -> tuple[Result, Logs]:
+    def run(
+        self, num_episodes: int | None = None, explore: bool | None = None
+    ) -> tuple[Result, Logs]:
         """The figures as RLlib nests them, and as Keras's flat logs."""
         figures: Result = {}
         logs: Logs = {}
+        explore = self._settings.validation_explore if explore is None else explore
         count = num_episodes or self.num_episodes or (0 if self._data else DEFAULT_EPISODES)
         if count:
             figures, logs = self._with_hooks("evaluate", lambda: self._play(count, explore))
@@ -64,11 +71,13 @@ class Validation:
         if not self._has_envs:
             self._open_envs(num_episodes)
         store = MetricsStore()
-        self._algorithm.workers.evaluate(store, num_episodes, explore, not self._algorithm.trains)
+        trial = Trial(
+            num_episodes, explore, self._settings.validation_seed, not self._algorithm.trains
+        )
+        self._algorithm.workers.evaluate(store, trial)
+        self.episodes = store.new_episodes
         figures = episode_figures(store)
-        return figures | {
-            k: v for k, v in figures["env_runners"].items() if str(k).startswith("episode_return_")
-        }
+        return figures | {k: v for k, v in figures["env_runners"].items() if k in _ALSO_ON_TOP}
 
     def _with_hooks(self, name: str, measure: Callable[[], Result]) -> tuple[Result, Logs]:
         algorithm, keras_hooks = self._algorithm, self._algorithm.keras_hooks
@@ -81,7 +90,12 @@ class Validation:
             algorithm.model.roster.maps_agents,
         )
         keras_hooks.fire("on_test_batch_end", 0, logs_of(figures, unedited, prefixed))
+        added = add_aliases(figures) if f"on_{name}_end" in algorithm.hooks else []
         algorithm.fire(f"on_{name}_end", evaluation_metrics=figures)
-        logs = logs_of(figures, unedited, prefixed)
+        with hiding(added):
+            logs = logs_of(figures, unedited, prefixed)
+            figures = {
+                key: dict(own) if key == "env_runners" else own for key, own in figures.items()
+            }
         keras_hooks.fire("on_test_end", logs)
         return figures, logs

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from kerasrl_cb.utils.arguments import Check
+from kerasrl_cb.utils.aliases import MODEL_SETTINGS, RENAMED_SETTINGS
+from kerasrl_cb.utils.arguments import Check, suggestion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +21,10 @@ class Setting:
     meaning: str = ""
     check: Check = lambda name, value: value
     fixed: bool = False
+    for_other_networks: object = None
 
-    def with_default(self, default: object) -> "Setting":
-        return dataclasses.replace(self, default=default)
+    def with_default(self, default: object, for_other_networks: object = None) -> "Setting":
+        return dataclasses.replace(self, default=default, for_other_networks=for_other_networks)
 
 
 class Config(Mapping[str, Any]):
@@ -46,16 +48,44 @@ class Config(Mapping[str, Any]):
         self.is_being_built_in = False
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            return self._under_rllibs_name(name)
         if self.is_being_built_in:
             self.built_in.add(name)
         elif Config.traces_in_progress:
             self.traced.add(name)
         return self._values[name]
 
-    def get(self, name: str, default: object = None) -> Any:
-        return self[name] if name in self._values else default
+    def _under_rllibs_name(self, name: str) -> object:
+        if RENAMED_SETTINGS.get(name) in self._values:
+            return self[RENAMED_SETTINGS[name]]
+        if name in ("model", "model_config") and "hidden_units" in self._values:
+            return {key: self[key] for key in MODEL_SETTINGS if self.knows(key)}
+        raise KeyError(name)
+
+    def knows(self, name: str) -> bool:
+        """Under our name or RLlib's."""
+        return name in self._values or RENAMED_SETTINGS.get(name) in self._values
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            try:
+                return self[name]
+            except KeyError:
+                raise AttributeError(
+                    f"There is no setting `{name}`. {suggestion(name, self)}"
+                ) from None
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if "is_being_built_in" in vars(self) and name not in vars(self):
+                self[name] = value
+            super().__setattr__(name, value)
 
     def __setitem__(self, name: str, value: object) -> NoReturn:
+        name = name if name in self._values else RENAMED_SETTINGS.get(name, name)
         raise TypeError(f"`config` is read-only. Call `policy.configure({name}={value!r:.40})`.")
 
     def __contains__(self, name: object) -> bool:

@@ -96,6 +96,18 @@ def test_whoever_gives_hidden_units_gets_plain_layers(cls, tmp_path):
     assert is_normalized(reloaded(cls(hidden_units=[4], layer_norm=True, **SPACES), tmp_path))
 
 
+@pytest.mark.parametrize(("cls", "rate"), [(rl.PPO, 3e-4), (rl.DQN, 5e-4)])
+def test_other_networks_get_a_lower_rate_unless_one_is_chosen(cls, rate):
+    class Own(cls):
+        settings = {"lr": 0.25}
+
+    pictures = SPACES | {"observation_space": spaces.Box(0, 255, (36, 36, 1), np.uint8)}
+    for policy in (cls(hidden_units=[4]), cls(**pictures)):
+        assert policy.config["lr"] == rate == pytest.approx(float(policy.cur_lr))
+    for policy in (cls(lr=0.25, **pictures), Own(hidden_units=[4]), Own(**pictures)):
+        assert policy.config["lr"] == 0.25 == float(policy.cur_lr)
+
+
 @pytest.mark.parametrize(("cls", "steps"), [(rl.DQN, 4), (rl.SAC, 1), (rl.TD3, 1)])
 def test_gradient_steps_count_per_short_round_unless_its_length_is_given(cls, steps):
     for policy in (cls(gradient_steps=2), cls().configure(gradient_steps=2)):
@@ -119,7 +131,7 @@ def test_ppo_brakes_a_rate_that_is_too_high_and_keeps_the_setting(tmp_path):
         return policy, fit(policy, env, epochs=3, steps_per_epoch=640).history
 
     (policy, braked), (_, free) = run(), run(adaptive_lr=False)
-    assert braked["kl"][-1] < 0.06 < free["kl"][-1]  and "lr_share" not in free
+    assert braked["kl"][-1] < 0.06 < free["kl"][-1] and "lr_share" not in free
     assert braked["cur_lr"] == pytest.approx([0.5] * 3) and braked["lr_share"][-1] < 0.5
     assert reloaded(policy, tmp_path).run_state.rate_share == policy.run_state.rate_share < 0.5
 
