@@ -15,19 +15,8 @@ def train(task: Task, seed: int) -> dict[str, Any]:
 
     env = task.make_env
     policy = getattr(rl, task.policy)(seed=seed, **task.settings)
-
-    def stop_within_budget(*_: Any) -> None:
-        round_steps, last[0] = policy.timestep - last[0], policy.timestep
-        if policy.timestep + round_steps > task.steps:
-            policy.stop_training = True
-
-    last = [0]
     logs = policy.fit(
-        env,
-        epochs=POINTS,
-        steps_per_epoch=task.steps // POINTS,
-        callbacks={"on_train_batch_end": stop_within_budget},
-        verbose=0,
+        env, max_steps=task.steps, steps_per_epoch=task.steps // POINTS, verbose=0
     ).history
     score = policy.evaluate(env, num_episodes=EPISODES)["episode_return_mean"]
     return {

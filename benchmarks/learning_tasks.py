@@ -72,6 +72,6 @@ TASKS = {
 }
 TASKS |= {
     f"{name}-times-{scale:g}": replace(TASKS[name], target="", reward_scale=scale, num_seeds=3)
-    for name in ("ppo-pendulum", "dqn-cartpole", "sac-pendulum", "td3-pendulum")
+    for name in ("ppo-pendulum", "a2c-cartpole", "dqn-cartpole", "sac-pendulum", "td3-pendulum")
     for scale in (1000.0, 0.001)
 }

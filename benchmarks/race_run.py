@@ -33,7 +33,7 @@ def _like_ours(algorithm: str) -> dict[str, Any]:
     network: dict[str, Any] = {"net_arch": [128, 128]}
     settings = {"batch_size": 128, "learning_starts": 1000, "policy_kwargs": network}
     if algorithm == "DQN":
-        settings |= {"learning_rate": 1e-3, "n_steps": 3, "train_freq": 16, "gradient_steps": 4}
+        settings |= {"learning_rate": 2e-3, "n_steps": 3, "train_freq": 16, "gradient_steps": 4}
         settings |= {"buffer_size": 100_000, "target_update_interval": 250}
         return settings | {"exploration_fraction": 1e4 / _ENDLESS, "exploration_final_eps": 0.02}
     network["layer_norm"] = True

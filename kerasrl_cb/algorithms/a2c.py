@@ -7,6 +7,7 @@ from kerasrl_cb.learning.losses import clones_recorded_data
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import EntropyCoeffSchedule, ValueNetworkMixin
+from kerasrl_cb.policy.settings import COMMON_SETTINGS, NORMALIZED_RELU
 from kerasrl_cb.policy.stochastic import (
     ADVANTAGE_SETTINGS,
     MEMORY_SETTINGS,
@@ -27,6 +28,8 @@ class A2C(EntropyCoeffSchedule, ValueNetworkMixin, StochasticPolicy):
     settings = {
         **MEMORY_SETTINGS,
         **ADVANTAGE_SETTINGS,
+        **NORMALIZED_RELU,
+        "activation": COMMON_SETTINGS["activation"].with_default("relu", for_other_networks="tanh"),
         "rollout_fragment_length": 32,
         "lr": 1e-3,
         "weight_averaging_steps": 20_000,

@@ -16,7 +16,7 @@ from kerasrl_cb.networks.inputs import Inputs, one_hot
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import COMMON_SETTINGS
+from kerasrl_cb.policy.settings import COMMON_SETTINGS, NORMALIZED_RELU
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import boolean, fraction
 from kerasrl_cb.utils.config import Setting
@@ -50,8 +50,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
             functools.partial(check_points, check_value=fraction),
         ),
         "hidden_units": (128, 128),
-        "activation": "relu",
-        "layer_norm": COMMON_SETTINGS["layer_norm"].with_default(True, for_other_networks=False),
+        **NORMALIZED_RELU,
         "lr": COMMON_SETTINGS["lr"].with_default(2e-3, for_other_networks=5e-4),
         "train_batch_size": 128,
         "rollout_fragment_length": 16,

@@ -146,6 +146,10 @@ COMMON_SETTINGS = {
     ),
 }
 
+NORMALIZED_RELU = {
+    "activation": "relu",
+    "layer_norm": COMMON_SETTINGS["layer_norm"].with_default(True, for_other_networks=False),
+}
 MINIBATCH_SETTINGS = {
     "minibatch_size": Setting(64, "Rows per update.", positive_count),
     "num_sgd_iter": Setting(1, "Passes over each round's rows.", positive_count),

@@ -12,7 +12,7 @@ from kerasrl_cb.networks.inputs import Inputs, join_features
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import COMMON_SETTINGS
+from kerasrl_cb.policy.settings import COMMON_SETTINGS, NORMALIZED_RELU
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.trees import Tree, tree_leaves
 
@@ -46,8 +46,7 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
     steps_per_update = 1
     settings = {
         "hidden_units": (128, 128),
-        "activation": "relu",
-        "layer_norm": COMMON_SETTINGS["layer_norm"].with_default(True, for_other_networks=False),
+        **NORMALIZED_RELU,
         "lr": COMMON_SETTINGS["lr"].with_default(2e-3, for_other_networks=1e-3),
         "train_batch_size": 128,
         "rollout_fragment_length": 8,

@@ -15,6 +15,7 @@ class Setting:
 
     In a class's `settings` dict, a plain value changes an inherited default. `configure` refuses
     to change a `fixed` setting of a built policy, and any that `build_networks` has read.
+    `for_other_networks` is the default with `hidden_units`, an `encoder` or large images.
     """
 
     default: object
