@@ -63,5 +63,6 @@ class Results(dict[str, Any]):
 def write_table(name: str, header: list[str], rows: list[list[Any]]) -> None:
     lines = [header, ["---"] * len(header), *rows]
     text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+    OUTPUTS.mkdir(parents=True, exist_ok=True)
     (OUTPUTS / f"{name}.md").write_text(text)
     print(text)

@@ -110,6 +110,25 @@ class TestOnOneRay:
         yield
         cluster.leave()
 
+    def test_seeds_limits_and_curricula_do_not_depend_on_the_workers(self):
+        policy, options = small_ppo(held_noise=1.0), {"num_workers": 2, "num_envs": 2}
+        play = {"num_episodes": 7, "seed": 3, "explore": True, "per_episode": True}
+        logs = policy.evaluate("CartPole-v1", **play)
+        assert policy.evaluate("CartPole-v1", **play, **options) == logs
+
+        def shorten(runner):
+            runner.config.environment(env_config={"length": 2})
+            runner.make_env()
+
+        options |= {"max_steps": 50, "validation_episodes": 2}
+        with rl.Algorithm(policy := small_ppo(), Counter, **options) as run:
+            run.eval_env_runner_group.foreach_env_runner(shorten, remote_worker_ids=[2])
+            result = run.train()
+            assert result["evaluation"]["hist_stats"]["episode_lengths"] == [5, 2]
+            assert result["episode_len_mean"] == 5 and run.is_finished
+            assert run.workers.foreach_worker_with_id(lambda i, _: i, local_worker=False) == [1, 2]
+        assert 50 <= policy.timestep < 54
+
     def test_metrics_merge_exactly_and_failed_workers_are_replaced(self, tmp_path):
         def on_end(episode, worker, metrics_logger):
             episode.custom_metrics["worker"] = worker.worker_index
