@@ -18,7 +18,8 @@ def train(task: Task, seed: int) -> dict[str, Any]:
     logs = policy.fit(
         env, max_steps=task.steps, steps_per_epoch=task.steps // POINTS, verbose=0
     ).history
-    score = policy.evaluate(env, num_episodes=EPISODES)["episode_return_mean"]
+    figures = policy.evaluate(env, num_episodes=EPISODES)
+    score = figures.get("success_rate", figures["episode_return_mean"])
     return {
         "score": score / task.reward_scale,
         "steps": logs["timesteps_total"],

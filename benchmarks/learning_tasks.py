@@ -1,6 +1,8 @@
 """The learning benchmark's rows. Each has the defaults, but for the settings given here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,28 @@ import numpy as np
 # The defaults were chosen on seeds 0 to 4.
 FIRST_SEED = 100
 NO_VELOCITIES = "CartPole without velocities"
+NO_SPIN = "Pendulum without its velocity"
+BITS, MAZE, SPREAD = "15 bits to flip", "PointMaze_UMaze-v3", "simple_spread"
+REPEAT = "POPGym's RepeatPreviousEasy"
+
+
+def _cartpole_without_velocities() -> gym.Env:
+    return import_module("examples.lstm").cartpole_without_velocities()
+
+
+def _pendulum_without_velocity() -> gym.Env:
+    space = gym.spaces.Box(-1, 1, (2,))
+    return gym.wrappers.TransformObservation(gym.make("Pendulum-v1"), lambda x: x[:2], space)
+
+
+_MAKERS: dict[str, Callable[[], Any]] = {
+    NO_VELOCITIES: _cartpole_without_velocities,
+    NO_SPIN: _pendulum_without_velocity,
+    BITS: lambda: import_module("examples.hindsight").BitFlip(),
+    MAZE: lambda: gym.make(f"gymnasium_robotics:{MAZE}", continuing_task=False),
+    SPREAD: lambda: import_module("mpe2.simple_spread_v4").parallel_env(),
+    REPEAT: lambda: import_module("popgym.envs.repeat_previous").RepeatPreviousEasy(),
+}
 
 
 @dataclass(frozen=True)
@@ -29,10 +53,8 @@ class Task:
         return range(FIRST_SEED, FIRST_SEED + (self.num_seeds or (3 if is_mujoco else 5)))
 
     def make_env(self) -> gym.Env:
-        if self.env == NO_VELOCITIES:
-            from examples.lstm import cartpole_without_velocities
-
-            return cartpole_without_velocities()
+        if self.env in _MAKERS:
+            return _MAKERS[self.env]()
         if self.env.startswith("MiniGrid"):
             from minigrid.wrappers import ImgObsWrapper
 
@@ -75,3 +97,15 @@ TASKS |= {
     for name in ("ppo-pendulum", "a2c-cartpole", "dqn-cartpole", "sac-pendulum", "td3-pendulum")
     for scale in (1000.0, 0.001)
 }
+# Each beside the same without its feature.
+_FEATURES = {
+    "dqn-bits": (Task("DQN", BITS, 40_000, "0.95", {"gamma": 0.9}), "hindsight"),
+    "sac-maze": (Task("SAC", MAZE, 20_000, "0.9"), "hindsight"),
+    "dqn-no-velocities": (Task("DQN", NO_VELOCITIES, 60_000, "450"), "use_lstm"),
+    "sac-no-velocity": (Task("SAC", NO_SPIN, 10_000, "−250"), "use_lstm"),
+    "dqn-repeat": (Task("DQN", REPEAT, 30_000, "ahead of none", {"gamma": 0.5}), "use_lstm"),
+    "ppo-spread": (Task("PPO", SPREAD, 500_000, "the plain critic's"), "centralized_critic"),
+}
+for _name, (_task, _feature) in _FEATURES.items():
+    TASKS[_name] = replace(_task, settings=_task.settings | {_feature: True}, num_seeds=3)
+    TASKS[f"{_name}-without"] = replace(_task, target="", num_seeds=3)

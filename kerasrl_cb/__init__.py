@@ -18,8 +18,10 @@ from kerasrl_cb.data.replay import ReplayBuffer
 from kerasrl_cb.data.returns import compute_advantages
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, Postprocessing, SampleBatch
 from kerasrl_cb.data.views import ViewRequirement
+from kerasrl_cb.envs.atari import make_atari
 from kerasrl_cb.envs.base import BaseEnv, EnvContext
 from kerasrl_cb.learning import schedules
+from kerasrl_cb.networks.distributions import Distribution
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy import mixins
 from kerasrl_cb.policy.multi_agent import MultiAgentPolicy
@@ -49,6 +51,7 @@ __all__ = [
     "Algorithm",
     "BaseEnv",
     "DefaultCallbacks",
+    "Distribution",
     "EnvContext",
     "Episode",
     "EpisodeV2",
@@ -70,6 +73,7 @@ __all__ = [
     "callbacks",
     "compute_advantages",
     "load_samples",
+    "make_atari",
     "mixins",
     "plot_history",
     "rllib",

@@ -215,3 +215,81 @@ class Weighing(Counter, EzPickle):
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, self.gravity, *rest
+
+
+class Walk(Counter):
+    """A goal env that walks 7 steps from a random hundred, and never reaches its own goal of -1.
+
+    A step costs 1. Reaching a goal ends the episode, and also pays the step's number, from `info`.
+    """
+
+    observation_space = spaces.Dict(achieved_goal=SCALAR, desired_goal=SCALAR)
+
+    def __init__(self):
+        super().__init__(7)
+
+    def observe(self):
+        if self.t == 0:
+            self.start = 100 * self.np_random.integers(99)
+        observation = {
+            "achieved_goal": np.float32([self.start + self.t]),
+            "desired_goal": np.float32([-1]),
+        }
+        return observation, {"prize": np.array([self.t])}
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -1.0, *rest
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal)[:, 0]
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        prizes = np.array([own["prize"][0] for own in info])
+        return self.compute_terminated(achieved_goal, desired_goal, info) * prizes - 1.0
+
+    @staticmethod
+    def check_relabelled(rows, n_step):
+        """For `gamma=0.5`."""
+        here, goal = (rows["obs"][key][:, 0] for key in ("achieved_goal", "desired_goal"))
+        np.testing.assert_array_equal(rows["new_obs"]["desired_goal"][:, 0], goal)
+        is_new, ahead, left = goal >= 0, goal - here, 7 - here % 100
+        assert 0.55 < is_new.mean() < 0.88 and {*ahead[is_new]} == {*range(1, 8)}
+        assert (ahead <= left)[is_new].all()
+        steps = np.minimum(n_step, np.where(is_new, ahead, left))
+        reaches = is_new & (ahead == steps)
+        np.testing.assert_array_equal(rows["new_obs"]["achieved_goal"][:, 0], here + steps)
+        np.testing.assert_array_equal(rows["terminateds"], reaches)
+        np.testing.assert_allclose(rows["discounts"], 0.5**steps)
+        prizes = reaches * (goal % 100) * 0.5 ** (steps - 1)
+        np.testing.assert_allclose(rows["rewards"], prizes - 2 * (1 - 0.5**steps), atol=1e-6)
+
+
+class Secret(Match):
+    """One step that pays a number which only `secret` shows."""
+
+    observation_space = spaces.Dict(x=SCALAR, secret=SCALAR)
+
+    def reset(self, *, seed=None, options=None):
+        self.observation = {"x": np.zeros(1, np.float32), "secret": super().reset(seed=seed)[0]}
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, self.sign, True, False, {}
+
+
+class SharedState(Lifetimes):
+    """Each episode's steps pay a number that only `state()` shows."""
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.pay = self.random.choice([-1.0, 1.0])
+        return super().reset()
+
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, dict.fromkeys(rewards, self.pay), *rest
+
+    def state(self):
+        return np.array([1000 + self.pay, self.t])

@@ -7,10 +7,9 @@ from kerasrl_cb.learning.losses import clones_recorded_data
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import EntropyCoeffSchedule, ValueNetworkMixin
-from kerasrl_cb.policy.settings import COMMON_SETTINGS, NORMALIZED_RELU
+from kerasrl_cb.policy.settings import COMMON_SETTINGS, MEMORY_SETTINGS, NORMALIZED_RELU
 from kerasrl_cb.policy.stochastic import (
     ADVANTAGE_SETTINGS,
-    MEMORY_SETTINGS,
     StochasticPolicy,
     policy_gradient_loss,
 )

@@ -6,7 +6,7 @@ import tensorflow as tf
 from kerasrl_cb.learning.losses import cloning_loss
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
-from kerasrl_cb.policy.settings import MINIBATCH_SETTINGS
+from kerasrl_cb.policy.settings import MEMORY_SETTINGS, MINIBATCH_SETTINGS
 from kerasrl_cb.policy.stochastic import StochasticPolicy
 
 
@@ -21,7 +21,11 @@ class BC(StochasticPolicy):
     """
 
     _needs_recorded_data = True
-    settings = {"minibatch_size": MINIBATCH_SETTINGS["minibatch_size"], "lr": 1e-3}
+    settings = {
+        **MEMORY_SETTINGS,
+        "minibatch_size": MINIBATCH_SETTINGS["minibatch_size"],
+        "lr": 1e-3,
+    }
 
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """-log π"""

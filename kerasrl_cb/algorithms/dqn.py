@@ -16,7 +16,7 @@ from kerasrl_cb.networks.inputs import Inputs, one_hot
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import COMMON_SETTINGS, NORMALIZED_RELU
+from kerasrl_cb.policy.settings import COMMON_SETTINGS, MEMORY_SETTINGS, NORMALIZED_RELU
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.arguments import boolean, fraction
 from kerasrl_cb.utils.config import Setting
@@ -35,6 +35,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
     off_policy = True
     loss_ignores_padding = True
     settings = {
+        **MEMORY_SETTINGS,
         **QUANTILE_SETTINGS,
         "double_q": Setting(
             True,

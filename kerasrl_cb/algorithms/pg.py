@@ -9,9 +9,9 @@ from kerasrl_cb.learning.losses import clones_recorded_data
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import EntropyCoeffSchedule
+from kerasrl_cb.policy.settings import MEMORY_SETTINGS
 from kerasrl_cb.policy.stochastic import (
     ADVANTAGE_SETTINGS,
-    MEMORY_SETTINGS,
     StochasticPolicy,
     policy_gradient_loss,
 )

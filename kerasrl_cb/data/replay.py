@@ -48,6 +48,9 @@ class ReplayBuffer:
     array([1.5], dtype=float32)
     """
 
+    # Whether rows know their successors even for 1-step targets.
+    _always_links = False
+
     def __init__(
         self,
         capacity: int,
@@ -71,7 +74,8 @@ class ReplayBuffer:
         self._refuse_if_too_large(0)
         self._tree = SumTree(self.capacity) if self.prioritized else None
         self._max_priority = 1.0
-        self._successors = np.zeros(self.capacity if self.n_step > 1 else 0, np.int64)
+        self._links = self.n_step > 1 or self._always_links
+        self._successors = np.zeros(self.capacity * self._links, np.int64)
         # Both count rows from the first ever added: those whose window is still short of steps,
         # and each open trajectory's last, by (episode, agent, next t).
         self._waiting = np.zeros(0, np.int64)
@@ -136,7 +140,7 @@ class ReplayBuffer:
         if not count:
             return
         columns = batch.row_columns()
-        if self.n_step > 1:
+        if self._links:
             columns |= {name: batch[name] for name in ("rewards", "terminateds", "truncateds")}
         if columns.keys() != self._stores.keys():
             self._match_columns(columns, count)
@@ -154,11 +158,11 @@ class ReplayBuffer:
                 tree_map(lambda store, leaf: store.write(index, leaf), self._stores[name], column)
         self._pool.age()
         self.num_added += count
-        if self.n_step > 1 or self._tree:
+        if self._links or self._tree:
             added = np.arange(self.num_added - count, self.num_added)
-            if self.n_step > 1 and as_single_steps:
+            if self._links and as_single_steps:
                 self._successors[index] = _ENDED
-            elif self.n_step > 1:
+            elif self._links:
                 self._link(batch, added)
             self._admit(added)
 
@@ -202,7 +206,7 @@ class ReplayBuffer:
             is_broken = np.append(~_follow_on(batch["obs"], batch["new_obs"]), False)
             ends, dones = ends | is_broken, dones | is_broken.any()
         following = np.where(ends, np.where(dones, _ENDED, _AWAITED), (added + 1) % self.capacity)
-        self._successors[added % self.capacity] = following
+        self._join(added % self.capacity, following)
 
         def keys(rows: np.ndarray, ahead: int) -> Iterator[tuple[int, ...]]:
             ids = [batch[n][rows] if n in batch else 0 * rows for n in ("eps_id", "agent_index")]
@@ -215,11 +219,23 @@ class ReplayBuffer:
             firsts, lasts, keys(firsts, 0), keys(lasts, 1), strict=True
         ):
             if (tail := self._tails.pop(key, -1)) >= max(oldest, 0):
-                self._successors[tail % self.capacity] = added[first] % self.capacity
+                self._join(tail % self.capacity, added[first] % self.capacity)
             if not dones[last]:
                 self._tails[next_key] = int(added[last])
         while self._tails and self._tails[key := next(iter(self._tails))] < oldest:
             del self._tails[key]
+
+    def _join(self, rows: np.ndarray | int, successors: np.ndarray | int) -> None:
+        self._successors[rows] = successors
+
+    def _onward(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """[rows, length] of each row and those after it, and which are real. The last repeats."""
+        steps, is_real = [rows], [np.ones(len(rows), bool)]
+        for _ in range(length - 1):
+            following = self._successors[steps[-1]]
+            is_real.append(following >= 0)
+            steps.append(np.where(is_real[-1], following, steps[-1]))
+        return np.stack(steps, axis=1), np.stack(is_real, axis=1)
 
     def _windows(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each window's last row, summed rewards and discount, and whether it is whole."""
@@ -254,16 +270,25 @@ class ReplayBuffer:
         """`count` rows, drawn with replacement."""
         if not self.can_sample:
             raise ValueError(f"The replay buffer holds no {self.n_step}-step transition yet.")
+        return self._sample(count)
+
+    def _sample(self, count: int) -> SampleBatch:
         rows = lasts = self._draw(count)
-        extra = {}
+        extra = self._prioritized_columns(rows)
         if self.n_step > 1:
             lasts, extra["rewards"], extra["discounts"], _ = self._windows(rows)
         else:
             extra["discounts"] = np.full(count, self.gamma, np.float32)
-        if self._tree:
-            priorities = self._tree.priorities[rows]
-            extra["weights"] = ((priorities.min() / priorities) ** self.beta).astype(np.float32)
-            extra["batch_indexes"] = rows
+        return self._assemble(rows, lasts, extra)
+
+    def _prioritized_columns(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        if not self._tree:
+            return {}
+        priorities = self._tree.priorities[rows]
+        weights = (priorities.min() / priorities) ** self.beta
+        return {"weights": weights.astype(np.float32), "batch_indexes": rows}
+
+    def _assemble(self, rows: np.ndarray, lasts: np.ndarray, extra: dict[str, Tree]) -> SampleBatch:
         columns = {
             name: self._read(name, lasts if name.startswith(_FROM_WINDOW_END) else rows)
             for name in self._stores

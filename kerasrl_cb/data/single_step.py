@@ -11,16 +11,17 @@ if TYPE_CHECKING:
     from kerasrl_cb.data.views import ViewRequirement
 
 Columns = Mapping[str, Tree]
+_CARRIED = ("obs", "action_mask", "global_state")
 
 
 def inputs_at(rows: Columns, views: Mapping[str, "ViewRequirement"], index: int) -> Columns:
-    names = [n for n in rows if n in ("obs", "action_mask", *views) or n.startswith("state_in_")]
+    names = [n for n in rows if n in (*_CARRIED, *views) or n.startswith("state_in_")]
     return {name: tree_rows(rows[name], [index]) for name in names}
 
 
 def inputs_after(rows: Columns, views: Mapping[str, "ViewRequirement"]) -> Columns:
     """Those of the step that follows the last row."""
-    later = {"obs": "new_obs", "action_mask": "new_action_mask"}
+    later = {name: f"new_{name}" for name in _CARRIED}
     later |= {name.replace("_out_", "_in_"): name for name in rows if name.startswith("state_out_")}
     inputs = {
         name: tree_rows(rows[source], [-1]) for name, source in later.items() if source in rows

@@ -128,6 +128,10 @@ class BaseEnv(Advising):
         """The observation and action space of each agent that is known in advance."""
         raise NotImplementedError
 
+    def state_space(self) -> gym.spaces.Box | None:
+        """Of the global state, where a multi-agent env has one."""
+        return None
+
     def next_seed(self, index: int) -> int | None:
         """A copy is seeded at its first reset only, and follows its own stream from there."""
         if index not in self._unseeded:

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import gymnasium as gym
+import numpy as np
 
 from kerasrl_cb.envs.base import (
     AGENT_ID,
@@ -82,6 +83,24 @@ class DictEnvs(BaseEnv):
     def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
         spaces = {agent_id: self.spaces_of(agent_id) for agent_id in self._known_agents()}
         return {agent_id: pair for agent_id, pair in spaces.items() if pair is not None}
+
+    def state_space(self) -> gym.spaces.Box | None:
+        """PettingZoo's `state_space` is optional, and its base class's `state` only raises."""
+        env: Any = self.envs[0]
+        if not callable(getattr(env, "state", None)):
+            return None
+        self.reset(0)
+        self.reseed(self._seed)
+        try:
+            return gym.spaces.Box(-np.inf, np.inf, np.shape(env.state()))
+        except NotImplementedError:
+            return None
+
+    def state(self, index: int) -> np.ndarray:
+        state = np.array(cast(Any, self.envs[index]).state(), np.float32)
+        if not np.isfinite(state).all():
+            raise self.bad_output("`state()` is not finite", index)
+        return state
 
     def reset(self, index: int) -> AgentSteps:
         env, seed = self.envs[index], self.next_seed(index)

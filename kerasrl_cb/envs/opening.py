@@ -8,6 +8,7 @@ from typing import TypeGuard, cast
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from kerasrl_cb.envs.atari import refuse_raw_frames
 from kerasrl_cb.envs.base import (
     BaseEnv,
     Env,
@@ -28,12 +29,14 @@ def is_instance(env: object) -> TypeGuard[Env]:
 def _make_from_id(env_id: str, context: EnvContext) -> Env:
     try:
         # Our own checks cover every step, and name the step.
-        return gym.make(env_id, **{"disable_env_checker": True, **context})
+        env = gym.make(env_id, **{"disable_env_checker": True, **context})
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         raise ValueError(
             f"Gymnasium has no env {env_id!r}: {error} Check the id, or import the package "
             "that registers it before you pass it."
         ) from error
+    refuse_raw_frames(env)
+    return env
 
 
 def _call_factory(factory: Callable[..., Env], context: EnvContext) -> Env:

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from kerasrl_cb.compute.private_tensorflow import read_scalar
+from kerasrl_cb.data.hindsight_replay import GoalJudge
 from kerasrl_cb.data.returns import discounted_sums
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning.protocols import Columns, Objective, Stats
@@ -48,6 +49,7 @@ class Experience(abc.ABC):
         reward_column: what `normalize_rewards` takes its scale from.
         added_columns: the names that it adds to batches.
         learns_from_transitions: whether a row must also hold the next step's inputs.
+        needs_goal_methods: whether it judges rows by the env's goal methods, with their infos.
     """
 
     settings: ClassVar[Mapping[str, object]]
@@ -56,6 +58,7 @@ class Experience(abc.ABC):
     reward_column: ClassVar[str]
     added_columns: ClassVar[tuple[str, ...]]
     learns_from_transitions: ClassVar[bool]
+    needs_goal_methods: ClassVar[bool] = False
 
     def __init__(self, policy: Objective) -> None:
         self._policy = policy
@@ -98,6 +101,9 @@ class Experience(abc.ABC):
 
     def check_fits(self, observations: Layout) -> None:  # noqa: B027
         """Raises if rows with these observations cannot be kept."""
+
+    def take_goal_methods(self, judge: GoalJudge) -> None:  # noqa: B027
+        """At a run's start, if it needs them."""
 
     def derived_columns(self, batch: SampleBatch) -> Columns:
         """Columns that the loss reads, and that a hand-made batch may only imply."""

@@ -122,7 +122,7 @@ class Learner:
             elif is_numeric(column):
                 columns[name] = tree_map(_narrowed, column)
         columns.pop("seq_lens", None)
-        if self._policy.builder.num_states:
+        if self._policy.builder.num_states and "trajectory_starts" not in columns:
             columns["trajectory_starts"] = np.append(True, batch.trajectory_ends()[:-1])
         columns.update(self.experience.derived_columns(batch))
         return columns
@@ -130,6 +130,7 @@ class Learner:
     def _observe(self, columns: Columns, mask: tf.Tensor) -> dict[str, tf.Tensor]:
         """Traced, before a batch's updates, so the networks learn the inputs they will act on."""
         builder, experience = self._policy.builder, self.experience
+        mask *= columns.get("sequence_mask", 1.0)
         builder.input_encoder.update(columns, mask)
         if builder.reward_moments is not None and experience.reward_column in columns:
             values = columns[experience.reward_column]
@@ -197,6 +198,8 @@ class Learner:
         shape = batch.count, policy.builder.noise_size
         noise = noise | {"sampling_noise": generator.random(shape, np.float32)}
         columns = self.numeric_columns(batch) | noise
+        # Each row has its own state, from the live weights.
+        columns.pop("trajectory_starts", None)
         leaves = tree_leaves(columns)
         key = *sorted(columns), *(leaf.dtype for leaf in leaves)
         if key not in self._scorers:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kerasrl_cb.compute.private_tensorflow import read_scalar
 from kerasrl_cb.data.replay import ReplayBuffer
 from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.data.sequence_replay import SequenceReplay
 from kerasrl_cb.learning.experience import Commit, Experience, Learn, Minibatching
 from kerasrl_cb.learning.protocols import Columns, Objective
 from kerasrl_cb.spaces.layout import Layout
@@ -18,7 +19,13 @@ from kerasrl_cb.utils.config import Setting
 _REMOTE_FRAGMENT_LENGTH = 64
 # Bounds the rows drawn for one compiled call, and so its memory.
 _MAX_BYTES_PER_CALL = 256_000_000
-_BUFFER_SETTINGS = ("replay_capacity", "n_step", "gamma", "prioritized_replay")
+# By setting, the buffer's own name for it.
+_BUFFER_SETTINGS = {
+    "replay_capacity": "capacity",
+    "n_step": "n_step",
+    "gamma": "gamma",
+    "prioritized_replay": "prioritized",
+}
 
 
 class Replayed(Experience):
@@ -37,11 +44,18 @@ class Replayed(Experience):
         "replay_capacity": Setting(100_000, "Rows that replay keeps.", positive_count),
         "n_step": Setting(1, "Steps of reward in a target.", positive_count),
         "prioritized_replay": Setting(False, "Replay rows with large errors more often.", boolean),
+        "hindsight": Setting(
+            False,
+            "Also learn as if goals that were reached had been the aim. It makes the default "
+            "`n_step` 1.",
+            boolean,
+            fixed=True,
+        ),
     }
     default_num_envs = 1
     hidden_gain = None
     reward_column = "rewards"
-    added_columns = ("weights", "discounts")
+    added_columns = ("weights", "discounts", "sequence_mask", "window_steps")
     learns_from_transitions = True
 
     def __init__(self, policy: Objective) -> None:
@@ -54,12 +68,19 @@ class Replayed(Experience):
             self._buffer = self._new_buffer(self._policy.config.snapshot())
         return self._buffer
 
+    def _buffer_options(self, settings: Json) -> dict[str, Any]:
+        options = {own: settings[name] for name, own in _BUFFER_SETTINGS.items()}
+        return options | {"seed": self._policy.run_state.streams["replay"]}
+
     def _new_buffer(self, settings: Json) -> ReplayBuffer:
-        capacity, n_step, gamma, prioritized = (settings[name] for name in _BUFFER_SETTINGS)
-        stream = self._policy.run_state.streams["replay"]
-        return ReplayBuffer(capacity, n_step, gamma, prioritized, seed=stream)
+        if settings.get("use_lstm"):
+            return SequenceReplay(**self._buffer_options(settings), length=settings["max_seq_len"])
+        return ReplayBuffer(**self._buffer_options(settings))
 
     def check_fits(self, observations: Layout) -> None:
+        if isinstance(self._buffer, SequenceReplay) != self._policy.config.get("use_lstm", False):
+            # It was looked at before that setting changed.
+            self._buffer = None
         self.buffer.check_fits(_example_row(observations))
 
     def minibatching(self) -> Minibatching:
@@ -118,6 +139,9 @@ class Replayed(Experience):
 
     def _replay(self, updates: int, learn: Learn) -> None:
         buffer, size = self.buffer, self._policy.config["train_batch_size"]
+        if isinstance(buffer, SequenceReplay):
+            buffer.length = length = self._policy.config["max_seq_len"]
+            size = max(size // length, 1) * length
         row_bytes = 2 * self._policy.builder.observations.row_bytes
         most = max(1, _MAX_BYTES_PER_CALL // (size * row_bytes))
         for done in range(0, updates, most):
@@ -130,7 +154,9 @@ class Replayed(Experience):
                     raise ValueError(
                         "Prioritised replay needs `td_error`, per row, in the loss's stats."
                     )
-                buffer.update_priorities(batch["batch_indexes"], stats["td_error"] / self._unit())
+                rows = batch["sequence_mask"] > 0 if "sequence_mask" in batch else slice(None)
+                errors = stats["td_error"][rows] / self._unit()
+                buffer.update_priorities(batch["batch_indexes"][rows], errors)
 
     def _unit(self) -> float:
         """Of the TD errors. Priorities have a floor and a first value, which are in no units."""

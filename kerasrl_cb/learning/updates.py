@@ -80,6 +80,8 @@ class Updates:
 
     def _update(self, columns: Columns) -> tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]:
         policy, guard = self._policy, self._guard
+        if "sequence_mask" in columns:
+            columns = columns | {"mask": columns["mask"] * columns["sequence_mask"]}
         minibatch = policy.as_inputs(columns, training=True)
         moving = self._changed_by_a_forward_pass()
         everything = [*policy.weights, *policy.optimizer.variables]

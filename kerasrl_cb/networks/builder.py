@@ -1,16 +1,18 @@
 """`NetworkBuilder`: from a policy's spaces and settings to its networks and their inputs."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
 import gymnasium as gym
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.compute.private_keras import all_layers
 from kerasrl_cb.data.sample_batch import is_numeric
 from kerasrl_cb.networks.freezing import Flags, Trainability
-from kerasrl_cb.networks.inputs import InputEncoder, Inputs
+from kerasrl_cb.networks.inputs import GLOBAL_STATE, InputEncoder, Inputs
 from kerasrl_cb.networks.memory import Memory
 from kerasrl_cb.networks.network import (
     Network,
@@ -36,6 +38,7 @@ class NetworkBuilder:
 
     Attributes:
         targets: networks that only follow others, and so are never trainable.
+        state_space: of the env's global state, for a centralised critic.
         num_states: the arrays in the recurrent state.
         noise_size: the uniform numbers that one sampled action takes.
     """
@@ -54,7 +57,10 @@ class NetworkBuilder:
         self._config, self._run_state = config, run_state
         self._hidden_gain, self._build = hidden_gain, build
         self._torsos: list[Torso] = []
-        self._encoder_flags: Flags | None = None
+        self._encoder_of: list[keras.Layer | None] = []
+        self._encoder_flags: dict[int, Flags] = {}
+        self._following: set[int] = set()
+        self.state_space: gym.spaces.Box | None = None
         self._mask_order_fault: str | None = None
         self.is_built = False
         self.reward_moments: RunningMoments | None = None
@@ -74,6 +80,25 @@ class NetworkBuilder:
     def has_networks(self) -> bool:
         return bool(self.normalizers)
 
+    @property
+    def visible(self) -> Layout:
+        """The observations without their privileged keys."""
+        return self.input_encoder.visible if self.has_networks else self.observations
+
+    @property
+    def awaits_state(self) -> bool:
+        return bool(self._config.get("centralized_critic")) and self.state_space is None
+
+    def meet_state(self, space: gym.spaces.Box | None, source: str) -> None:
+        """For a centralised critic: builds for this global state, or checks that it fits."""
+        if self.state_space is None:
+            self.state_space = space
+        elif space is None or space.shape != self.state_space.shape:
+            raise ValueError(
+                f"`centralized_critic` needs a `state()` of shape {self.state_space.shape}, "
+                f"and {source} has {space.shape if space else 'none'}."
+            )
+
     def require_built(self) -> None:
         if not self.is_built:
             raise ValueError(
@@ -83,11 +108,13 @@ class NetworkBuilder:
 
     def adapt_to(self, observation_space: gym.Space, action_space: gym.Space, source: str) -> None:
         """Builds the policy for these spaces, or checks that it fits them."""
-        theirs = Layout(observation_space, "observation"), Layout(action_space, "action")
+        limit, channels_first = self._config["max_entities"], self._config["channels_first"]
+        theirs = (
+            Layout(observation_space, "observation", None, limit),
+            Layout(action_space, "action"),
+        )
         layouts = [
-            Layout(
-                other.space if space is None else space, other.role, self._config["channels_first"]
-            )
+            Layout(other.space if space is None else space, other.role, channels_first, limit)
             for space, other in zip(self.spaces, theirs, strict=True)
         ]
         for ours, other in zip(layouts, theirs, strict=True):
@@ -101,6 +128,10 @@ class NetworkBuilder:
             self.require_same_mask_order()
         if self.is_built:
             return
+        if self.awaits_state:
+            raise ValueError(
+                f"`centralized_critic` needs a multi-agent env with `state()`. {source} has none."
+            )
         if self._torsos:
             raise RuntimeError("This policy failed while it was being built. Make a new one.")
         observations, actions = layouts
@@ -127,7 +158,7 @@ class NetworkBuilder:
 
     def make_normalizers(self) -> None:
         config = self._config
-        self.input_encoder = InputEncoder(self.observations, self.actions, config)
+        self.input_encoder = InputEncoder(self.observations, self.actions, self.state_space, config)
         self.normalizers = [self.input_encoder]
         if config["normalize_rewards"]:
             self.reward_moments = RunningMoments(name="reward_moments", of_rewards=True)
@@ -146,7 +177,7 @@ class NetworkBuilder:
 
     @property
     def sees_pictures(self) -> bool:
-        return any(map(picture_size, self.input_encoder.image_leaves()))
+        return any(map(picture_size, self.input_encoder.observed_leaves(for_critics=False)))
 
     @property
     def shaping_settings(self) -> dict[str, object]:
@@ -178,6 +209,8 @@ class NetworkBuilder:
             "rewards": np.zeros(1, np.float32),
         }
         columns = {"obs": sources["obs"]}
+        if self.state_space is not None:
+            columns[GLOBAL_STATE] = np.zeros((1, *self.state_space.shape), np.float32)
         for name, view in self.input_encoder.views.items():
             rows = np.zeros((1, *np.shape(view.shift)), int)
             columns[name] = tree_map(lambda leaf, rows=rows: leaf[rows], sources[view.data_col])
@@ -218,43 +251,93 @@ class NetworkBuilder:
         gain: float | None,
         torso: Torso | None,
         takes_actions: bool,
+        is_critic: bool,
         name: str | None,
     ) -> Network:
-        torso = torso or self._make_torso(takes_actions)
+        torso = torso or self._make_torso(takes_actions, is_critic)
         head = dense(outputs, None, gain)
-        head.build(self._features_of(torso, takes_actions).shape)
+        head.build(self._features_of(torso).shape)
         return Network(torso, head, name=name)
 
-    def _make_torso(self, takes_actions: bool) -> Torso:
-        config, encoder = self._config, self._config["encoder"]
-        is_clone = encoder is not None and bool(self._torsos)
-        image_leaves = self.input_encoder.image_leaves()
-        is_complete = encoder is not None or all(map(picture_size, image_leaves))
-        widths = () if is_complete and not takes_actions else config["hidden_units"]
+    def _own_network(self, is_critic: bool) -> tuple[keras.Layer | None, tuple[int, ...] | None]:
+        """The encoder to use, and the critics' own widths if they were given."""
+        config = self._config
+        encoder, widths = config.get("critic_encoder"), config.get("critic_hidden_units")
+        if not is_critic or (encoder is None and widths is None):
+            if is_critic and config["encoder"] is not None and self.input_encoder.has_privileges:
+                raise ValueError(
+                    "The `encoder` does not take what only critics see. Also give a "
+                    "`critic_encoder`, or `critic_hidden_units` for the default network."
+                )
+            return config["encoder"], None
+        return encoder, widths
+
+    def _make_torso(self, takes_actions: bool, is_critic: bool) -> Torso:
+        config, (encoder, widths) = self._config, self._own_network(is_critic)
+        is_clone = encoder is not None and any(own.encoder is encoder for own in self._torsos)
+        leaves = self.input_encoder.observed_leaves(for_critics=is_critic)
+        is_normalized = config["layer_norm"] and (widths is None or "layer_norm" in config.given)
+        if widths is None:
+            is_complete = encoder is not None or all(map(picture_size, leaves))
+            widths = () if is_complete and not takes_actions else config["hidden_units"]
         hidden = [
-            dense(width, config["activation"], self._hidden_gain, normalized=config["layer_norm"])
+            dense(width, config["activation"], self._hidden_gain, normalized=is_normalized)
             for width in widths
         ]
-        torso = Torso(clone_encoder(encoder) if is_clone else encoder, image_leaves, hidden)
+        own = clone_encoder(encoder) if is_clone else encoder
+        torso = Torso(own, leaves, hidden, is_critic=is_critic, takes_actions=takes_actions)
         self._torsos.append(torso)
-        features = self._features_of(torso, takes_actions)
-        if is_clone and torso.encoder is not None:
+        self._encoder_of.append(encoder)
+        if config.get("use_lstm") and takes_actions:
+            self._add_memory(torso, torso.encode(self.as_inputs(self.example_columns())))
+        features = self._features_of(torso)
+        if is_clone and torso.encoder is not None and encoder is not None:
             # A pre-trained encoder should start each network that uses it.
             torso.encoder.set_weights(encoder.get_weights())
             refresh_normalization(torso.encoder)
-        if config.get("use_lstm"):
-            sizes = features.shape[1], config["lstm_cell_size"]
-            torso.memory = Memory(*sizes, lambda: config["max_seq_len"], self.num_states)
-            self.num_states += 2
+        if config.get("use_lstm") and not takes_actions:
+            self._add_memory(torso, features)
         return torso
 
-    def _features_of(self, torso: Torso, takes_actions: bool) -> tf.Tensor:
+    def _add_memory(self, torso: Torso, features: tf.Tensor) -> None:
+        config = self._config
+        sizes = features.shape[1], config["lstm_cell_size"]
+        torso.memory = Memory(*sizes, lambda: config["max_seq_len"], self.num_states)
+        self.num_states += 2
+
+    def set_targets(self, pairs: Sequence[tuple[keras.Layer, keras.Layer]]) -> None:
+        """Of (online, target) pairs. A target starts from its online network's stored state."""
+        self.targets = [target for _, target in pairs]
+
+        def memories(network: keras.Layer) -> list[Memory]:
+            return [layer for layer in all_layers(network) if isinstance(layer, Memory)]
+
+        twins = [twin for pair in pairs for twin in zip(*map(memories, pair), strict=True)]
+        self._following = {id(copy) for _, copy in twins}
+        for number, torso in enumerate(remembering := self._remembering()):
+            cast(Memory, torso.memory).first_state = 2 * number
+        for source, copy in twins:
+            copy.first_state = source.first_state
+        self.num_states = 2 * len(remembering)
+
+    def _remembering(self) -> list[Torso]:
+        return [
+            t for t in self._torsos if t.memory is not None and id(t.memory) not in self._following
+        ]
+
+    def advance_memories(self, inputs: Inputs) -> None:
+        """Also those of critics that acting does not run."""
+        for torso in self._remembering():
+            torso.features(inputs)
+
+    def _features_of(self, torso: Torso) -> tf.Tensor:
         inputs = self.as_inputs(self.example_columns())
-        actions = tf.zeros((1, self.action_size)) if takes_actions else None
+        actions = tf.zeros((1, self.action_size)) if torso.takes_actions else None
         try:
             return torso.run(inputs, actions)
         except Exception as error:
-            shapes = tree_map(lambda tensor: (None, *tensor.shape[1:]), inputs.encoded)
+            seen = inputs.for_critics if torso.is_critic else inputs
+            shapes = tree_map(lambda tensor: (None, *tensor.shape[1:]), seen.encoded)
             error.add_note(f"The `encoder` must take float32 inputs of these shapes: {shapes}")
             raise
 
@@ -267,18 +350,24 @@ class NetworkBuilder:
         """Clones follow what was frozen or thawed in the encoder, and targets stay frozen."""
         for target in self.targets:
             target.trainable = False
-        if not self.encoders:
-            return
-        source, *clones = self._torsos
-        flags = Trainability(source.encoder).read()
-        # Freezing the whole actor also freezes its encoder, but says nothing of the critic's.
-        if flags != self._encoder_flags and source.trainable:
-            for clone in clones:
-                if clone.trainable:
-                    Trainability(clone.encoder).write(flags)
-        self._encoder_flags = flags
+        for source, *clones in self._families():
+            flags = Trainability(source.encoder).read()
+            # Freezing the whole actor also freezes its encoder, but says nothing of the critic's.
+            if flags != self._encoder_flags.get(id(source)) and source.trainable:
+                for clone in clones:
+                    if clone.trainable:
+                        Trainability(clone.encoder).write(flags)
+        self.keep_freezing()
+
+    def _families(self) -> list[list[Torso]]:
+        """For each of the user's encoders, its own torso and then its clones'."""
+        families: dict[int, list[Torso]] = {}
+        for torso, encoder in zip(self._torsos, self._encoder_of, strict=True):
+            if encoder is not None:
+                families.setdefault(id(encoder), []).append(torso)
+        return list(families.values())
 
     def keep_freezing(self) -> None:
         """Takes the flags as they are, such as a file has set them."""
-        if self.encoders:
-            self._encoder_flags = Trainability(self.encoders[0]).read()
+        sources = (family[0] for family in self._families())
+        self._encoder_flags = {id(own): Trainability(own.encoder).read() for own in sources}

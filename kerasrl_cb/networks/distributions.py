@@ -4,6 +4,7 @@ Randomness comes in as a matrix of uniform `noise`, so that every runtime draws 
 Continuous actions live in [-1, 1], which `env_actions` stretches to the space's bounds.
 """
 
+import abc
 import functools
 import itertools
 import math
@@ -25,14 +26,32 @@ _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
 
 class Distribution(Protocol):
-    """What `Policy.action_distribution` returns. One of choices may also have `probabilities()`."""
+    """What `action_distribution` returns: a distribution per row. All its methods are traced.
+
+    Actions have the space's nesting, in the sampler's terms: int32 choices from 0, and float32
+    values where a Box's bounds are ±1. A2C, PG and PPO also call `entropy()`, and PPO `kl(other)`
+    on `make_distribution(parameters)`. `probabilities()`, if there is one, serves `predict`.
+    A distribution must obey `inputs.action_mask` itself. See `examples/custom_distribution.py`.
+
+    Attributes:
+        noise_size: the uniform numbers that one action takes.
+        parameters: a float32 matrix, recorded as `action_dist_inputs`.
+    """
 
     noise_size: int
     parameters: tf.Tensor
 
-    def sample(self, noise: tf.Tensor) -> Tree: ...
-    def mode(self) -> Tree: ...
-    def log_prob(self, actions: Tree) -> tf.Tensor: ...
+    @abc.abstractmethod
+    def sample(self, noise: tf.Tensor) -> Tree:
+        """From `noise` alone: [rows, `noise_size`], uniform in [0, 1)."""
+
+    @abc.abstractmethod
+    def mode(self) -> Tree:
+        """The greedy actions."""
+
+    @abc.abstractmethod
+    def log_prob(self, actions: Tree) -> tf.Tensor:
+        """One number per row."""
 
 
 def _log(values: tf.Tensor) -> tf.Tensor:

@@ -7,11 +7,13 @@ from typing import NoReturn
 import keras
 import numpy as np
 import tensorflow as tf
+from gymnasium import spaces
 
 from kerasrl_cb.compute.kernels import in_one_pass
 from kerasrl_cb.data.sample_batch import positions_within
 from kerasrl_cb.data.views import ViewRequirement
 from kerasrl_cb.networks.normalizers import RunningMoments
+from kerasrl_cb.spaces.entities import PRESENT, ROWS
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout, Leaf
 from kerasrl_cb.spaces.masks import mask_format, spans_of
 from kerasrl_cb.utils.config import Config
@@ -19,6 +21,7 @@ from kerasrl_cb.utils.trees import Tree, tree_get, tree_leaves, tree_map
 
 # Normalised observations are clipped here, so that one outlier cannot saturate a network.
 OBSERVATION_CLIP = 10.0
+GLOBAL_STATE = "global_state"
 MISSING_COLUMN = "The loss needs the column"
 
 
@@ -88,22 +91,41 @@ def _flags_of(mask: Tree, actions: Layout) -> tf.Tensor:
 class InputEncoder(keras.Layer):
     """Makes observations and views float32: normalised, one-hot, or scaled and channels last."""
 
-    def __init__(self, observations: Layout, actions: Layout, config: Config) -> None:
+    def __init__(
+        self, observations: Layout, actions: Layout, state: spaces.Box | None, config: Config
+    ) -> None:
         super().__init__(name="inputs", dtype="float32")
         self.observations, self.actions = observations, actions
         views: Mapping[str, ViewRequirement] = config["view_requirements"]
         self.views = {name: view for name, view in views.items() if view.feeds_network}
+        for name, view in self.views.items() if observations.sets else ():
+            if view.data_col == "obs":
+                raise ValueError(f"The view `{name}` cannot stack a `Sequence`. Use `use_lstm`.")
+        self.privileged = observations.checked_keys(
+            "privileged_keys", config.get("privileged_keys", ())
+        )
+        self.visible = observations.without(self.privileged)
+        self.has_state, self.has_privileges = state is not None, bool(state or self.privileged)
+
         observed = [leaf for leaf in observations.leaves if leaf.path[:1] != (MASK_KEY,)]
-        boxes = [leaf for leaf in observed if leaf.is_box and config["normalize_observations"]]
+        if isinstance(chosen := config["normalize_observations"], tuple):
+            keys = observations.checked_keys("normalize_observations", chosen)
+            boxes = [leaf for leaf in observed if leaf.is_box and leaf.path[0] in keys]
+        else:
+            boxes = [leaf for leaf in observed if leaf.is_box and chosen]
         # Such as a grid of codes, which over 255 would all be near zero.
         grids = [
             f for f in boxes if f.is_image and not f.picture_size and config["encoder"] is None
         ]
         self.normalizers = {
-            leaf.name: RunningMoments(leaf.shape, name=f"moments_{observed.index(leaf)}")
+            # Entities share their statistics, so that their order does not matter.
+            leaf.name: RunningMoments(
+                leaf.shape[bool(leaf.entity_part) :], name=f"moments_{observed.index(leaf)}"
+            )
             for leaf in boxes
             if not leaf.is_image or (leaf in grids and config["normalize_all_inputs"])
         }
+        self.state_moments = RunningMoments(state.shape, name="state") if state and chosen else None
         self.reward_views = [name for name, v in self.views.items() if v.data_col == "rewards"]
         self.reward_scale = None
         self.has_other_inputs = bool(grids or self.reward_views)
@@ -111,24 +133,34 @@ class InputEncoder(keras.Layer):
             self.reward_scale = RunningMoments(name="reward_scale", of_rewards=True)
         self.built = True
 
-    def _observed_tree(self) -> Tree:
-        tree = self.observations.tree
+    def _observed_tree(self, for_critics: bool) -> Tree:
+        tree, hidden = self.observations.tree, (MASK_KEY, *(() if for_critics else self.privileged))
         return (
-            {k: v for k, v in tree.items() if k != MASK_KEY} if self.observations.has_mask else tree
+            {k: v for k, v in tree.items() if k not in hidden} if isinstance(tree, dict) else tree
         )
 
-    def _map_inputs(self, convert: Callable[[str, str], Tree]) -> Tree:
-        if not self.views:
-            return convert("obs", "obs")
+    def _map_inputs(self, convert: Callable[[str, str], Tree], for_critics: bool) -> Tree:
         sources = {"obs": "obs", **{name: view.data_col for name, view in self.views.items()}}
-        return {name: convert(name, source) for name, source in sources.items()}
+        if for_critics and self.has_state:
+            sources[GLOBAL_STATE] = GLOBAL_STATE
+        converted = {name: convert(name, source) for name, source in sources.items()}
+        return converted if len(converted) > 1 else converted["obs"]
 
-    def encode(self, columns: Mapping[str, Tree]) -> Tree:
+    def encode(self, columns: Mapping[str, Tree], for_critics: bool) -> Tree:
+        def encode_leaf(leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
+            encoded = self._encode_leaf(leaf, values)
+            if leaf.entity_part != ROWS:
+                return encoded
+            return encoded * tf.cast(_presence(leaf, columns["obs"]), tf.float32)[..., None]
+
         def convert(name: str, source: str) -> Tree:
             if name not in columns:
                 raise ValueError(f"The network needs the column `{name}`. Given: {list(columns)}")
             if source == "obs":
-                return tree_map(self._encode_leaf, self._observed_tree(), columns[name])
+                return tree_map(encode_leaf, self._observed_tree(for_critics), columns[name])
+            if source == GLOBAL_STATE:
+                moments = self.state_moments
+                return _clipped(moments.normalize(columns[name])) if moments else columns[name]
             if source == "actions":
                 return encode_actions(self.actions, columns[name])
             rewards = tf.cast(columns[name], tf.float32)
@@ -136,7 +168,7 @@ class InputEncoder(keras.Layer):
                 return rewards
             return _clipped(rewards / self.reward_scale.root_mean_square)
 
-        return self._map_inputs(convert)
+        return self._map_inputs(convert, for_critics)
 
     def _encode_leaf(self, leaf: Leaf, values: tf.Tensor) -> tf.Tensor:
         if leaf.is_categorical:
@@ -148,24 +180,34 @@ class InputEncoder(keras.Layer):
             return in_one_pass(lambda pixels: _scaled_image(leaf, pixels), values)
         return tf.cast(values, tf.float32)
 
-    def image_leaves(self) -> list[Leaf | None]:
-        """For each leaf that `encode` gives, its space's leaf if that is an image."""
+    def observed_leaves(self, for_critics: bool) -> list[Leaf | None]:
+        """For each array that `encode` gives, its leaf if it is of the observation space."""
 
         def convert(name: str, source: str) -> Tree:
-            tree = {"obs": self._observed_tree(), "actions": self.actions.tree}.get(source)
-            return tree_map(lambda leaf: leaf if source == "obs" and leaf.is_image else None, tree)
+            tree = {"obs": self._observed_tree(for_critics), "actions": self.actions.tree}.get(
+                source
+            )
+            return tree_map(lambda leaf: leaf if source == "obs" else None, tree)
 
-        return tree_leaves(self._map_inputs(convert))
+        return tree_leaves(self._map_inputs(convert, for_critics))
 
     def update(self, columns: Mapping[str, Tree], mask: tf.Tensor) -> None:
         if self.reward_scale is not None:
             latest = flatten_rows(columns[self.reward_views[0]][..., None])[:, -1]
             self.reward_scale.update(latest, mask)
+        if self.state_moments is not None and GLOBAL_STATE in columns:
+            self.state_moments.update_with_observations(columns[GLOBAL_STATE], mask)
         for leaf in self.observations.leaves:
             if leaf.name in self.normalizers:
-                self.normalizers[leaf.name].update_with_observations(
-                    tree_get(columns["obs"], leaf.path), mask
-                )
+                rows, counted = tree_get(columns["obs"], leaf.path), mask
+                if leaf.entity_part:
+                    present = tf.cast(_presence(leaf, columns["obs"]), tf.float32) * mask[:, None]
+                    rows, counted = tf.reshape(rows, [-1, leaf.shape[1]]), tf.reshape(present, [-1])
+                self.normalizers[leaf.name].update_with_observations(rows, counted)
+
+
+def _presence(rows: Leaf, observations: Tree) -> tf.Tensor:
+    return tree_get(observations, (*rows.path[:-1], PRESENT))
 
 
 class Inputs(dict[str, Tree]):
@@ -180,9 +222,11 @@ class Inputs(dict[str, Tree]):
         super().__init__(columns)
         self.training = training
         self.state_out: dict[str, tf.Tensor] = {}
+        self.preceding: Inputs | None = None
+        self.states_after: dict[int, tuple[tf.Tensor, ...]] = {}
         self.features: dict[int, tf.Tensor] = {}
         self.layer_losses: dict[int, list[tf.Tensor]] = {}
-        self._encoder = encoder
+        self._encoder, self._is_for_critics = encoder, False
 
     def __missing__(self, name: str) -> NoReturn:
         raise KeyError(f"{MISSING_COLUMN} `{name}`, but the batch has: {', '.join(self)}.")
@@ -193,7 +237,16 @@ class Inputs(dict[str, Tree]):
     @cached_property
     def encoded(self) -> Tree:
         """The observations and views, as an `encoder` receives them."""
-        return self._encoder.encode(self)
+        return self._encoder.encode(self, self._is_for_critics)
+
+    @cached_property
+    def for_critics(self) -> "Inputs":
+        """The same, but `encoded` and `flat` also have the privileged keys and the global state."""
+        if not self._encoder.has_privileges:
+            return self
+        inputs = self.copy()
+        inputs._is_for_critics = True
+        return inputs
 
     @cached_property
     def flat(self) -> tf.Tensor:
@@ -218,7 +271,9 @@ class Inputs(dict[str, Tree]):
     def following(self) -> "Inputs":
         """The inputs of the next step, from `new_obs` and its kin, never in training mode."""
         columns = {name[4:]: column for name, column in self.items() if name.startswith("new_")}
-        return Inputs({"obs": self["new_obs"], **columns}, self._encoder, training=False)
+        following = Inputs({"obs": self["new_obs"], **columns}, self._encoder, training=False)
+        following.preceding = self
+        return following
 
     @cached_property
     def _row_weights(self) -> tf.Tensor:

@@ -16,6 +16,8 @@ class Memory(keras.Layer):
     `trajectory_starts` column, each run of `sequence_length` rows is unrolled from its first
     row's state, and takes up the stored state again wherever a new trajectory starts. Runs
     therefore need no padding between episodes.
+
+    The rows of `inputs.following` each take one step from the state after their window's last row.
     """
 
     def __init__(
@@ -39,13 +41,28 @@ class Memory(keras.Layer):
         cell = tf.sigmoid(keep) * cell + tf.sigmoid(admit) * tf.tanh(candidate)
         return tf.sigmoid(show) * tf.tanh(cell), cell
 
+    def _projected(self, features: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        projected = tf.cast(features, tf.float32) @ self.kernel.value + self.bias.value
+        return projected, tf.convert_to_tensor(self.recurrent_kernel.value)
+
+    def run_following(self, features: tf.Tensor, preceding: Inputs) -> tf.Tensor:
+        """`run` must have seen the `preceding` inputs."""
+        state = preceding.states_after[id(self)]
+        if "window_steps" in preceding:
+            steps = preceding["window_steps"]
+            rows = tf.range(steps.shape[0] or tf.shape(steps)[0]) + steps
+            state = tuple(tf.gather(part, rows) for part in state)
+        projected, kernel = self._projected(features)
+        return self._step(projected, state[0], state[1], kernel)[0]
+
     def run(self, features: tf.Tensor, inputs: Inputs) -> tf.Tensor:
         numbers = (self.first_state, self.first_state + 1)
         stored = [inputs[f"state_in_{number}"] for number in numbers]
-        kernel = tf.convert_to_tensor(self.recurrent_kernel.value)
-        projected = tf.cast(features, tf.float32) @ self.kernel.value + self.bias.value
+        projected, kernel = self._projected(features)
         if "trajectory_starts" not in inputs:
-            state = self._step(projected, stored[0], stored[1], kernel)
+            state = inputs.states_after[id(self)] = self._step(
+                projected, stored[0], stored[1], kernel
+            )
             inputs.state_out.update(
                 {f"state_out_{n}": s for n, s in zip(numbers, state, strict=True)}
             )
@@ -63,5 +80,7 @@ class Memory(keras.Layer):
             return self._step(projection, hidden, cell, kernel)
 
         rows = tuple(map(by_time, (projected, inputs["trajectory_starts"][:, None], *stored)))
-        outputs, _ = tf.scan(advance, rows, (rows[2][0], rows[3][0]))
-        return tf.reshape(tf.transpose(outputs, [1, 0, 2]), [-1, self.units])
+        states = tf.scan(advance, rows, (rows[2][0], rows[3][0]))
+        by_row = tuple(tf.reshape(tf.transpose(x, [1, 0, 2]), [-1, self.units]) for x in states)
+        inputs.states_after[id(self)] = by_row
+        return by_row[0]

@@ -7,12 +7,14 @@ import tensorflow as tf
 
 from kerasrl_cb.compute.kernels import unit_rows
 from kerasrl_cb.compute.private_keras import all_layers, take_added_losses
-from kerasrl_cb.networks.inputs import Inputs, flatten_rows, join_features
+from kerasrl_cb.networks.inputs import Inputs, join_features
 from kerasrl_cb.networks.memory import Memory
+from kerasrl_cb.spaces.entities import ROWS
 from kerasrl_cb.spaces.layout import Leaf
 from kerasrl_cb.utils.trees import tree_leaves
 
 HIDDEN_GAIN = 2**0.5
+_ENTITY_UNITS = 64
 
 
 class NormalizedDense(keras.layers.Dense):
@@ -101,55 +103,107 @@ def refresh_normalization(model: keras.Layer) -> bool:
     return bool(layers)
 
 
+class SetNetwork(keras.Layer):
+    """One network for every entity, then pooling that ignores order and padding (Deep Sets)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden = [dense(_ENTITY_UNITS, "relu", HIDDEN_GAIN) for _ in range(2)]
+        self.built = True
+
+    def __call__(self, mask: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        limit, width = rows.shape[1:]
+        features = tf.reshape(rows, [-1, width])
+        for layer in self.hidden:
+            features = layer(features)
+        # No feature is negative, so padding's zeros never win the maximum.
+        features = (
+            tf.reshape(tf.cast(features, tf.float32), [-1, limit, _ENTITY_UNITS]) * mask[..., None]
+        )
+        count = tf.reduce_sum(mask, axis=1, keepdims=True)
+        mean = tf.reduce_sum(features, axis=1) / tf.maximum(count, 1.0)
+        return tf.concat([mean, tf.reduce_max(features, axis=1), tf.math.log(1.0 + count)], axis=1)
+
+
 class Torso(keras.Layer):
-    """Inputs to features: the user's encoder or the default one, hidden layers, then memory."""
+    """Inputs to features: the user's encoder or the default one, hidden layers, then memory.
+
+    In a critic of actions, memory comes before the action and the hidden layers.
+    """
 
     def __init__(
         self,
         encoder: keras.Layer | None,
-        image_leaves: Sequence[Leaf | None],
+        leaves: Sequence[Leaf | None],
         hidden: Sequence[keras.Layer],
+        *,
+        is_critic: bool,
+        takes_actions: bool,
     ) -> None:
+        """`leaves` has, for each array of the encoded inputs, its observed leaf if it has one."""
         super().__init__()
-        self.encoder = encoder
-        self.image_leaves = list(image_leaves)
-        self.sizes = [] if encoder else sorted(set(filter(None, map(picture_size, image_leaves))))
+        self.encoder, self.is_critic, self.takes_actions = encoder, is_critic, takes_actions
+        self.leaves = [] if encoder else list(leaves)
+        self.sizes = sorted(set(filter(None, map(picture_size, self.leaves))))
         self.convolutions = [atari_network() for _ in self.sizes]
+        self.sets = [SetNetwork() for leaf in self.leaves if leaf and leaf.entity_part == ROWS]
         self.hidden = list(hidden)
         self.memory: Memory | None = None
         self.built = True
 
-    def _encode(self, inputs: Inputs) -> tf.Tensor:
+    def encode(self, inputs: Inputs) -> tf.Tensor:
+        seen = inputs.for_critics if self.is_critic else inputs
         if self.encoder is not None:
-            features = self.encoder(inputs.encoded, training=inputs.training)
+            features = self.encoder(seen.encoded, training=inputs.training)
             # Taken now, since a call on the following step's inputs would replace them.
             inputs.layer_losses[id(self)] = take_added_losses(all_layers(self.encoder))
             return join_features(tree_leaves(features))
-        if not self.convolutions:
-            return inputs.flat
-        leaves = list(zip(self.image_leaves, tree_leaves(inputs.encoded), strict=True))
-        features = [flatten_rows(values) for leaf, values in leaves if not picture_size(leaf)]
+        if not (self.convolutions or self.sets):
+            return seen.flat
+        leaves = list(zip(self.leaves, tree_leaves(seen.encoded), strict=True))
+        entities = iter([x for leaf, x in leaves if leaf and leaf.entity_part])
+        features = [x for f, x in leaves if not (f and (f.picture_size or f.entity_part))]
         for size, network in zip(self.sizes, self.convolutions, strict=True):
-            stack = [_stacks_as_channels(f, x) for f, x in leaves if f and picture_size(f) == size]
+            stack = [_stacks_as_channels(f, x) for f, x in leaves if f and f.picture_size == size]
             features.append(network(tf.concat(stack, axis=-1)))
-        return join_features(features)
+        # A set's mask comes just before its rows.
+        return join_features(features + [own(next(entities), next(entities)) for own in self.sets])
+
+    def features(self, inputs: Inputs) -> tf.Tensor:
+        """All that does not depend on an action. Heads that share it find it with the inputs."""
+        if id(self) not in inputs.features:
+            features = self.encode(inputs)
+            if not self.takes_actions:
+                features = self._remembered(self._through_hidden(features), inputs)
+            elif self.memory is not None:
+                features = join_features([features, self._remembered(features, inputs)])
+            inputs.features[id(self)] = features
+        return inputs.features[id(self)]
 
     def run(self, inputs: Inputs, actions: tf.Tensor | None = None) -> tf.Tensor:
-        # Heads that share this torso find its features with the inputs.
-        if id(self) not in inputs.features:
-            features = self._encode(inputs)
-            if actions is None:
-                features = self._after_encoding(features, inputs)
-            inputs.features[id(self)] = features
-        features = inputs.features[id(self)]
-        if actions is None:
-            return features
-        return self._after_encoding(join_features([features, actions]), inputs)
+        if (actions is not None) != self.takes_actions:
+            raise TypeError(
+                "Only a torso made with `takes_actions=True` takes actions, and it must."
+            )
+        features = self.features(inputs)
+        return (
+            features
+            if actions is None
+            else self._through_hidden(join_features([features, actions]))
+        )
 
-    def _after_encoding(self, features: tf.Tensor, inputs: Inputs) -> tf.Tensor:
+    def _through_hidden(self, features: tf.Tensor) -> tf.Tensor:
         for layer in self.hidden:
             features = layer(features)
-        return features if self.memory is None else self.memory.run(features, inputs)
+        return features
+
+    def _remembered(self, features: tf.Tensor, inputs: Inputs) -> tf.Tensor:
+        if self.memory is None:
+            return features
+        if inputs.preceding is None:
+            return self.memory.run(features, inputs)
+        self.features(inputs.preceding)
+        return self.memory.run_following(features, inputs.preceding)
 
 
 class Network(keras.Layer):

@@ -8,6 +8,7 @@ import keras
 
 from kerasrl_cb.compute.private_keras import all_layers
 from kerasrl_cb.policy import construction
+from kerasrl_cb.policy.settings import encoders_in
 
 if TYPE_CHECKING:
     from kerasrl_cb.policy.policy import Policy
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
 def _rebuild(
     cls: type["Policy"], recipe: construction.Recipe, classes: Mapping[str, type], run_eagerly: bool
 ) -> "Policy":
-    if (encoder := recipe.settings["encoder"]) is not None:
-        # This comes from the driver's own memory, not from a file, so it may hold code.
-        encoder = keras.saving.deserialize_keras_object(encoder, classes, safe_mode=False)
-    policy = construction.make(
-        cls, recipe._replace(settings={**recipe.settings, "encoder": encoder})
-    )
+    # These come from the driver's own memory, not from a file, so they may hold code.
+    encoders = {
+        name: keras.saving.deserialize_keras_object(serialized, classes, safe_mode=False)
+        for name, serialized in encoders_in(recipe.settings).items()
+    }
+    policy = construction.make(cls, recipe._replace(settings={**recipe.settings, **encoders}))
     policy.run_eagerly = run_eagerly
     return policy
 
@@ -29,9 +30,9 @@ def _rebuild(
 def blueprint_of(policy: "Policy") -> Callable[[], "Policy"]:
     recipe = construction.recipe_of(policy)
     classes: dict[str, type] = {}
-    if (encoder := recipe.settings["encoder"]) is not None:
+    for name, encoder in encoders_in(recipe.settings).items():
         serialized = keras.saving.serialize_keras_object(encoder)
-        recipe = recipe._replace(settings={**recipe.settings, "encoder": serialized})
+        recipe = recipe._replace(settings={**recipe.settings, name: serialized})
         for cls in {type(layer) for layer in all_layers(encoder)}:
             if not cls.__module__.startswith("keras."):
                 classes |= dict.fromkeys((cls.__name__, keras.saving.get_registered_name(cls)), cls)

@@ -85,7 +85,7 @@ class Configurer:
         self._config.given |= settings.keys()
         # Naming a coefficient's present setting also undoes what it has adapted to.
         policy.learner.coefficients.follow_settings(settings)
-        if builds:
+        if builds and not policy.builder.awaits_state:
             policy.builder.adapt_to(observed, acted, "The policy")
 
     def take_defaults_for_pictures(self) -> None:

@@ -106,6 +106,8 @@ class PolicyDefinition(keras.Model):
         self, inputs: Inputs, distribution: Distribution, actions: Tree
     ) -> dict[str, tf.Tensor]:
         """`value` and `q_values` for `predict`, as far as there are any, in the env's units."""
+        if self.builder.state_space is not None:
+            return {}
         extras = self.extra_action_outputs(inputs)
         names = {"value": "vf_preds", "q_values": "q_values"}
         return {name: extras[column] for name, column in names.items() if column in extras}
@@ -165,6 +167,7 @@ class PolicyDefinition(keras.Model):
         gain: float | None = 1.0,
         torso: Torso | None = None,
         takes_actions: bool = False,
+        is_critic: bool = False,
         name: str | None = None,
     ) -> Network:
         """The `encoder`, a clone of it, or the default network, with a linear head.
@@ -175,8 +178,9 @@ class PolicyDefinition(keras.Model):
                 head starts near uniform with 0.01.
             torso: another network's `torso`, to share it.
             takes_actions: makes a critic that is called as `network(inputs, actions)`.
+            is_critic: gives it the critics' own network and inputs, if the settings have any.
         """
-        return self.builder.make_network(outputs, gain, torso, takes_actions, name)
+        return self.builder.make_network(outputs, gain, torso, takes_actions, is_critic, name)
 
     def make_distribution(
         self, parameters: tf.Tensor, inputs: Inputs | None = None

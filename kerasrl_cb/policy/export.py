@@ -18,6 +18,7 @@ from kerasrl_cb.compute.tracing import TRACING_LOCK, FlatFunction, variables_rea
 from kerasrl_cb.policy.export_check import first_difference, trial_observations
 from kerasrl_cb.policy.serving import Serving
 from kerasrl_cb.sampling.protocols import ActingModel
+from kerasrl_cb.sampling.readings import reads_critics
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.masks import mask_format
 from kerasrl_cb.utils import arguments
@@ -62,12 +63,13 @@ class _Endpoints:
 
     def __init__(self, policy: ActingModel, wanted: tuple[str, ...] | None) -> None:
         self._wanted = wanted
-        self._serving = Serving(policy, with_critic=bool({"value", "q_values"} & {*(wanted or ())}))
+        self._serving = Serving(policy, with_critic=reads_critics(wanted))
         self._noise_size = policy.builder.noise_size
-        self.observations, self._actions = policy.observation_layout, policy.action_layout
+        self.observations, self._actions = policy.builder.visible, policy.action_layout
         self.layers, variables = all_layers(policy), policy.variables
         acted = list(policy.action_runner.functions.values())
-        self.seen = [columns["obs"] for compiled in acted for columns in compiled.seen_inputs()]
+        seen = [columns["obs"] for compiled in acted for columns in compiled.seen_inputs()]
+        self.seen = [tree_map(lambda _, x: x, self.observations.tree, batch) for batch in seen]
         self.specs: dict[str, Tree] = {
             "observations": tree_map(
                 lambda f: tf.TensorSpec((None, *f.shape), f.dtype), self.observations.tree
@@ -215,7 +217,12 @@ def check_exportable(policy: ActingModel, outputs: object) -> tuple[str, ...] | 
             f"{type(policy).__name__} has its own `compute_actions`, which acts in Python, so it "
             "cannot be exported. Move that logic into `action_distribution`."
         )
-    return None if outputs is None else policy.action_runner.checked_outputs(outputs)
+    wanted = None if outputs is None else policy.action_runner.checked_outputs(outputs)
+    if reads_critics(wanted) and policy.config.get("privileged_keys"):
+        raise ValueError(
+            "An export has no `privileged_keys`, so it cannot give a value. Use `predict`."
+        )
+    return wanted
 
 
 def export_policy(policy: ActingModel, filepath: PathLike, format: str, outputs: object) -> None:

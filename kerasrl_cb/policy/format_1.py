@@ -9,7 +9,7 @@ import keras
 
 from kerasrl_cb.compute.private_keras import all_layers, learnable_weights
 from kerasrl_cb.networks.normalizers import RunningMoments
-from kerasrl_cb.policy.settings import declared_settings
+from kerasrl_cb.policy.settings import declared_settings, experience_kind
 from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.config import Setting
 
@@ -129,7 +129,7 @@ def later_settings(kind: type, version: int) -> dict[str, object]:
 
 def defaults(policy: "Policy") -> dict[str, object]:
     """Format 1's weights files and checkpoints hold no settings. They were written under these."""
-    values = _DEFAULTS["Policy"] | _DEFAULTS.get(type(policy.learner.experience).__name__, {})
+    values = _DEFAULTS["Policy"] | _DEFAULTS.get(experience_kind(type(policy)).__name__, {})
     values |= later_settings(type(policy), 1)
     for base in reversed(type(policy).__mro__):
         if not base.__module__.startswith("kerasrl_cb."):

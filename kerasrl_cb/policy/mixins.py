@@ -23,6 +23,7 @@ from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.learning.schedules import PiecewiseSchedule, check_points
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.networks.network import Network
+from kerasrl_cb.policy.settings import CRITIC_SETTINGS
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.arguments import boolean, fraction, non_negative, optional, positive
 from kerasrl_cb.utils.config import Setting
@@ -39,6 +40,10 @@ __all__ = [
 
 # Within this range the KL coefficient stays finite, and can come back in a few dozen rounds.
 _KL_COEFF_RANGE = (1e-6, 1e4)
+# The settings that give a critic its own network, with the values that do not.
+_OWN_CRITIC = {name: own.default for name, own in CRITIC_SETTINGS.items()} | {
+    "centralized_critic": False
+}
 
 
 if TYPE_CHECKING:
@@ -180,6 +185,10 @@ class ValueNetworkMixin(Mixin):
         "use_gae": Setting(True, "Use generalised advantages; False uses whole returns.", boolean),
         "lambda_": Setting(0.95, "GAE's trade of bias (0) against variance (1).", fraction),
         "vf_loss_coeff": Setting(0.5, "Weight of the critic's squared error.", non_negative),
+        **CRITIC_SETTINGS,
+        "centralized_critic": Setting(
+            False, "The critic also sees a PettingZoo env's `state()` (MAPPO).", boolean, fixed=True
+        ),
         "vf_share_layers": Setting(
             None,
             "Give the critic the policy's torso. None does so for large images and LSTMs.",
@@ -192,11 +201,15 @@ class ValueNetworkMixin(Mixin):
         super()._complete_networks()
         if not hasattr(self, "value_network"):
             shares = self.config["vf_share_layers"]
-            if shares is None:
+            own = [name for name in _OWN_CRITIC if self.config[name] != _OWN_CRITIC[name]]
+            if own:
+                if shares:
+                    raise ValueError(f"`{own[0]}` does not go with `vf_share_layers=True`.")
+            elif shares is None:
                 shares = self.builder.sees_pictures or self.config.get("use_lstm")
             torsos = (layer.torso for layer in self.layers if isinstance(layer, Network))
             self.value_network = self.make_network(
-                1, torso=next(torsos, None) if shares else None, name="critic"
+                1, torso=next(torsos, None) if shares else None, is_critic=True, name="critic"
             )
 
     def extra_action_outputs(self, inputs: Inputs) -> dict[str, tf.Tensor]:
@@ -222,7 +235,7 @@ class ValueNetworkMixin(Mixin):
             elif name.startswith("state_in_"):
                 inputs[name] = blank[rows]
             elif name != "obs":
-                raise ValueError(f"This critic also needs the view `{name}`, as a keyword.")
+                raise ValueError(f"This critic also needs `{name}`, as a keyword.")
         return self.action_runner.act_now(inputs)["vf_preds"]
 
     def _value(self, **input_dict: Tree) -> float:
@@ -288,7 +301,7 @@ class TargetNetworkMixin(Mixin):
 
     def _complete_networks(self) -> None:
         super()._complete_networks()
-        self.builder.targets = [target for _, target in self.target_pairs()]
+        self.builder.set_targets(self.target_pairs())
         copiers = self._derived.new_table()
         # Keras would replace a dict that is an attribute with a tracked copy.
         self._copiers = lambda: copiers

@@ -17,6 +17,7 @@ from kerasrl_cb.policy.mapping import AgentMapping
 from kerasrl_cb.policy.multi_agent_persistence import TeamPersistence
 from kerasrl_cb.policy.policy import Policy
 from kerasrl_cb.policy.rosters import TeamRoster, ids_to_train
+from kerasrl_cb.policy.settings import encoders_in
 from kerasrl_cb.policy.trainable import Trainable
 from kerasrl_cb.sampling.worker_aliases import find_policy
 from kerasrl_cb.utils import arguments
@@ -202,6 +203,8 @@ class MultiAgentPolicy(Trainable):
             pairs = zip(policy.builder.spaces, model.builder.spaces, strict=True)
             observed, acted = (theirs if own is None else own for own, theirs in pairs)
             assert observed is not None and acted is not None
+            if policy.builder.awaits_state:
+                policy.builder.meet_state(model.builder.state_space, "the other policies")
             policy.builder.adapt_to(observed, acted, "The other policies")
         self.roster.enrol(policy_id, policy)
         self.roster.mapping = mapping or self.roster.mapping
@@ -225,9 +228,8 @@ class MultiAgentPolicy(Trainable):
             return cls(**{"seed": seed, **config})
         recipe = construction.recipe_of(model)
         settings = {**recipe.settings, "seed": seed}
-        if settings["encoder"] is not None:
-            with python_random_seeded(seed):
-                settings["encoder"] = clone_encoder(settings["encoder"])
+        with python_random_seeded(seed):
+            settings |= {name: clone_encoder(own) for name, own in encoders_in(settings).items()}
         given = {*recipe.given, *config}
         return construction.make(cls, recipe._replace(settings={**settings, **config}, given=given))
 

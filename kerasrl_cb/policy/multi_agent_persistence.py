@@ -10,6 +10,7 @@ from kerasrl_cb.learning.experience import Commit
 from kerasrl_cb.policy import format_1
 from kerasrl_cb.policy.descriptions import refuse_differences
 from kerasrl_cb.policy.mapping import AgentMapping
+from kerasrl_cb.policy.settings import encoders_in
 from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
 
 if TYPE_CHECKING:
@@ -37,8 +38,10 @@ class TeamPersistence:
         }
 
     def _shares_an_encoder(self) -> bool:
-        encoders = [policy.config["encoder"] for policy in self._roster.policies.values()]
-        layers = [id(x) for encoder in encoders if encoder is not None for x in all_layers(encoder)]
+        encoders = [
+            own for p in self._roster.policies.values() for own in encoders_in(p.config).values()
+        ]
+        layers = [id(x) for encoder in encoders for x in all_layers(encoder)]
         return len(set(layers)) < len(layers)
 
     @staticmethod

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import keras
 import numpy as np
+from gymnasium.spaces import Box
 
 from kerasrl_cb.compute.private_keras import building_at_once, set_own_trainable
 from kerasrl_cb.compute.private_tensorflow import read_scalar
@@ -96,10 +97,15 @@ class PolicyPersistence:
     def get_spaces(self) -> dict[str, object] | None:
         if not self._policy.built:
             return None
-        return {"spaces": list(map(space_to_json, self._policy.builder.spaces))}
+        builder = self._policy.builder
+        state = {"state_space": space_to_json(builder.state_space)} if builder.state_space else {}
+        return {"spaces": list(map(space_to_json, builder.spaces)), **state}
 
     def set_spaces(self, saved: Json | None) -> None:
         if saved:
+            if "state_space" in saved:
+                space = cast(Box, space_from_json(saved["state_space"]))
+                self._policy.builder.meet_state(space, "the saved policy")
             observed, acted = map(space_from_json, saved["spaces"])
             self._policy.builder.adapt_to(observed, acted, "The saved policy")
 

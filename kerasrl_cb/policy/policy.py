@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from kerasrl_cb.data.replay import ReplayBuffer
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
+from kerasrl_cb.learning.experience import Experience
 from kerasrl_cb.learning.learner import Learner
 from kerasrl_cb.learning.optimizers import FusedAdam
 from kerasrl_cb.learning.protocols import Stats
@@ -78,7 +79,7 @@ class Policy(Trainable, PolicyDefinition):
         super().__init__(config["seed"], **keras_arguments)
         construction.check_precision(self.dtype_policy)
         self.config, self._derived = config, Derived()
-        experience = experience_kind(type(self))(self)
+        experience = self._new_experience()
         self.builder = NetworkBuilder(config, self.run_state, experience.hidden_gain, self._build)
         self.action_runner = Actor(self, self._derived, self._has_critic, self._read_values)
         can_learn = is_stock(self.compute_actions) or not is_stock(self.action_distribution)
@@ -93,7 +94,7 @@ class Policy(Trainable, PolicyDefinition):
         self._configurer = configurer
         self.compile()
         observed, acted = self.builder.spaces
-        if observed is not None and acted is not None:
+        if observed is not None and acted is not None and not self.builder.awaits_state:
             self.builder.adapt_to(observed, acted, "The policy")
         config.is_being_built_in = construction.is_in_users_constructor(self)
 
@@ -112,10 +113,15 @@ class Policy(Trainable, PolicyDefinition):
                 return self.config[name]
             return object.__getattribute__(self, name)
 
+    def _new_experience(self) -> Experience:
+        return experience_kind(type(self), self.config.snapshot().get("hindsight", False))(self)
+
     def _build(self, observations: Layout, actions: Layout) -> None:
         builder = self.builder
         with self.config.building_in(False):
             self._check_spaces(observations, actions)
+            if type(experience := self._new_experience()) is not type(self.learner.experience):
+                self.learner.experience = experience
             self.learner.experience.check_fits(observations)
         builder.observations, builder.actions = observations, actions
         if self.learner.can_learn:

@@ -12,8 +12,10 @@ from kerasrl_cb.callbacks.keras_bridge import KerasHooks
 from kerasrl_cb.data.sample_batch import blank_rows
 from kerasrl_cb.envs.base import reward_array
 from kerasrl_cb.networks.distributions import MASKED_LOGIT
+from kerasrl_cb.networks.inputs import GLOBAL_STATE
 from kerasrl_cb.policy.serving import Serving
 from kerasrl_cb.sampling.protocols import ActingModel, Actions
+from kerasrl_cb.sampling.readings import reads_critics
 from kerasrl_cb.spaces.masks import flat_mask, stack_masks
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.derived import Derived
@@ -42,15 +44,22 @@ class Predictor:
     def generator(self) -> np.random.Generator:
         return self._actor.sampler_generator or self._policy.run_state.streams["compute_actions"]
 
-    def checked_inputs(self, observations: Tree, action_mask: Tree = None) -> Columns:
+    def checked_inputs(
+        self, observations: Tree, action_mask: Tree = None, *, for_critics: bool = True
+    ) -> Columns:
+        """Unless they are `for_critics`, privileged keys are not read, and are zeros."""
         self._builder.require_built()
+        layout = self._builder.observations
+        seen = layout if for_critics else self._builder.visible
         try:
-            columns = {"obs": self._builder.observations.batch(observations)}
+            columns = {"obs": seen.batch(observations)}
         except ValueError as error:
             raise ValueError(
                 f"{error}. A batch of observations is expected; "
                 "for one, use `compute_single_action`."
             ) from None
+        if seen is not layout:
+            columns["obs"] = layout.zeros(tree_length(columns["obs"])) | columns["obs"]
         if action_mask is not None:
             flatten = stack_masks if isinstance(action_mask, list) else flat_mask
             columns["action_mask"] = flatten(action_mask, self._builder.actions)
@@ -65,8 +74,14 @@ class Predictor:
                 "actions without it. Pass `action_mask=`."
             )
 
-    def _acting_inputs(self, observations: Tree, action_mask: Tree) -> Columns:
-        columns = self.checked_inputs(observations, action_mask)
+    def _acting_inputs(
+        self, observations: Tree, action_mask: Tree, for_critics: bool = False
+    ) -> Columns:
+        columns = self.checked_inputs(observations, action_mask, for_critics=for_critics)
+        if (space := self._builder.state_space) is not None:
+            columns[GLOBAL_STATE] = np.zeros(
+                (tree_length(columns["obs"]), *space.shape), np.float32
+            )
         self._require_mask(action_mask)
         if (row := self._actor.first_blocked_row(columns)) is not None:
             raise ValueError(f"The `action_mask` of row {row} allows no action.")
@@ -109,7 +124,11 @@ class Predictor:
         prev_rewards: ArrayLike | None,
         views: Columns,
     ) -> Actions:
-        columns, actor = self._acting_inputs(observations, action_mask), self._actor
+        informs_critics = self._has_privileged_keys(observations)
+        columns, actor = (
+            self._acting_inputs(observations, action_mask, informs_critics),
+            self._actor,
+        )
         generator = self.generator if explore or explore is None else None
         if views:
             for name in views.keys() - self._policy.config["view_requirements"].keys():
@@ -124,8 +143,16 @@ class Predictor:
                 columns["noise"] = actor.noise(generator, tree_length(columns["obs"]))
             outputs = actor.compiled("serve", serving.step, columns).run_live(columns)
             state_out = list(outputs.pop("state"))
+        if not informs_critics or self._builder.state_space is not None:
+            outputs.pop("vf_preds", None)
         outputs["sampled_actions"] = outputs.pop("actions")
         return self._builder.actions.cast(outputs.pop("env_actions")), state_out, outputs
+
+    def _has_privileged_keys(self, observations: Tree) -> bool:
+        if not (keys := self._policy.config.get("privileged_keys")):
+            return True
+        first = observations if isinstance(observations, Mapping) else next(iter(observations), {})
+        return isinstance(first, Mapping) and all(key in first for key in keys)
 
     def _ask_policy(self, observations: Tree, **offered: object) -> Actions:
         """A scripted policy's `compute_actions` need name only the arguments that it uses."""
@@ -153,9 +180,10 @@ class Predictor:
         prev_reward: float | None,
     ) -> Actions:
         self._builder.require_built()
-        layout = self._builder.actions
+        layout, is_whole = self._builder.actions, self._has_privileged_keys(observation)
+        seen = self._builder.observations if is_whole else self._builder.visible
         actions, state_out, extra = self._ask_policy(
-            self._builder.observations.stack([observation]),
+            seen.stack([observation]),
             state_batches=None if state is None else [np.asarray(part)[None] for part in state],
             explore=explore,
             action_mask=None if action_mask is None else stack_masks([action_mask], layout),
@@ -190,7 +218,11 @@ class Predictor:
         outputs: object,
     ) -> Tree:
         wanted = None if outputs is None else self._actor.checked_outputs(outputs)
-        columns = self._acting_inputs(observations, action_mask)
+        # A critic's memory should see the privileged keys at every step that has them.
+        informs_critics = reads_critics(wanted) or (
+            state is not None and self._has_privileged_keys(observations)
+        )
+        columns = self._acting_inputs(observations, action_mask, informs_critics)
         if state is None:
             self._require_no_memory()
         else:

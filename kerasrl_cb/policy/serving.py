@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from kerasrl_cb.networks.inputs import GLOBAL_STATE
 from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 Columns = dict[str, Tree]
-_PASSED = ("obs", "action_mask", "noise", "judged_actions")
+_PASSED = ("obs", "action_mask", "noise", "judged_actions", GLOBAL_STATE)
 
 
 class Serving:
@@ -41,7 +42,7 @@ class Serving:
         # The latest reward arrives with the call, so the state holds one fewer.
         depths = {"obs": depth("obs"), "actions": depth("actions"), "rewards": depth("rewards") - 1}
         examples = {
-            "obs": policy.observation_layout.zeros(1),
+            "obs": (policy.observation_layout if with_critic else policy.builder.visible).zeros(1),
             "actions": policy.action_layout.zeros(1),
         }
         examples["rewards"] = np.zeros(1)

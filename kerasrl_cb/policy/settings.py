@@ -10,9 +10,11 @@ import numpy as np
 
 from kerasrl_cb.data.views import ViewRequirement, check_views
 from kerasrl_cb.learning.experience import LONGEST_STRETCH, Experience, FreshRows
+from kerasrl_cb.learning.hindsight import Hindsight
 from kerasrl_cb.learning.replayed import Replayed
 from kerasrl_cb.learning.schedules import share_or_points
 from kerasrl_cb.sampling.held_noise import LONGEST_HOLD
+from kerasrl_cb.spaces.entities import DEFAULT_MAX_ENTITIES
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils.aliases import RENAMED_SETTINGS
@@ -41,6 +43,8 @@ _KNOWN_AS = {
     "train_batch_size": "rollout_fragment_length",
     "buffer_size": "replay_capacity",
 }
+# A sequence's rows are much alike, so an update needs more of them.
+_ROWS_OF_SEQUENCES = 256
 
 
 def _space(name: str, space: object) -> gym.Space:
@@ -68,6 +72,17 @@ def _encoder(name: str, encoder: object) -> keras.Layer:
     if not isinstance(encoder, keras.Layer):
         raise TypeError(f"`{name}` must be a Keras model or layer. Received: {encoder!r}")
     return encoder
+
+
+def _keys(name: str, keys: object) -> tuple[object, ...]:
+    keys = [keys] if isinstance(keys, str) else keys
+    if not isinstance(keys, list | tuple | set):
+        raise TypeError(f"`{name}` must be a list of a Dict observation's keys. Received: {keys!r}")
+    return tuple(sorted(set(keys), key=str))
+
+
+def _flag_or_keys(name: str, value: object) -> object:
+    return (_keys if isinstance(value, str | list | tuple | set) else boolean)(name, value)
 
 
 COMMON_SETTINGS = {
@@ -104,8 +119,17 @@ COMMON_SETTINGS = {
     "grad_clip": Setting(
         None, "Largest global norm of a gradient; None for no limit.", optional(positive)
     ),
+    "max_entities": Setting(
+        DEFAULT_MAX_ENTITIES,
+        "The most items in a `Sequence` observation.",
+        positive_count,
+        fixed=True,
+    ),
     "normalize_observations": Setting(
-        False, "Standardise Boxes other than images by running statistics.", boolean, fixed=True
+        False,
+        "Standardise Boxes other than images by running statistics: all, or under these keys.",
+        _flag_or_keys,
+        fixed=True,
     ),
     "normalize_rewards": Setting(
         False,
@@ -150,14 +174,36 @@ NORMALIZED_RELU = {
     "activation": "relu",
     "layer_norm": COMMON_SETTINGS["layer_norm"].with_default(True, for_other_networks=False),
 }
+MEMORY_SETTINGS = {
+    "use_lstm": Setting(False, "Put an LSTM before the heads.", boolean, fixed=True),
+    "lstm_cell_size": Setting(64, "Its units.", positive_count, fixed=True),
+    "max_seq_len": Setting(
+        16,
+        "The most steps that a gradient flows back through. In replay, a quarter are burn-in.",
+        positive_count,
+    ),
+}
+CRITIC_SETTINGS = {
+    "critic_encoder": Setting(
+        None, "An `encoder` for the critics alone.", optional(_encoder), fixed=True
+    ),
+    "critic_hidden_units": Setting(
+        None, "`hidden_units` for the critics alone.", optional(_widths), fixed=True
+    ),
+    "privileged_keys": Setting(
+        (), "Keys of a Dict observation that only critics see.", _keys, fixed=True
+    ),
+}
 MINIBATCH_SETTINGS = {
     "minibatch_size": Setting(64, "Rows per update.", positive_count),
     "num_sgd_iter": Setting(1, "Passes over each round's rows.", positive_count),
 }
 
 
-def experience_kind(cls: type) -> type[Experience]:
-    return Replayed if getattr(cls, "off_policy", False) else FreshRows
+def experience_kind(cls: type, has_hindsight: bool = False) -> type[Experience]:
+    if not getattr(cls, "off_policy", False):
+        return FreshRows
+    return Hindsight if has_hindsight else Replayed
 
 
 def declared_settings(cls: type) -> dict[str, Setting]:
@@ -203,6 +249,11 @@ def implied_settings(cls: type, given: Mapping[str, object]) -> dict[str, object
         implied |= defaults_for_other_networks(cls)
     if given.get("gradient_steps") and (steps := getattr(cls, "steps_per_update", None)):
         implied["rollout_fragment_length"] = steps
+    if given.get("hindsight"):
+        # The steps that followed were taken for another goal.
+        implied["n_step"] = 1
+    if given.get("use_lstm") and experience_kind(cls) is Replayed:
+        implied["train_batch_size"] = _ROWS_OF_SEQUENCES
     return implied
 
 
@@ -210,6 +261,11 @@ def checked_config(cls: type, given: Mapping[str, object]) -> Config:
     defaults = {name: setting.default for name, setting in declared_settings(cls).items()}
     values = defaults | implied_settings(cls, given) | dict(given)
     return Config(checked_settings(cls, values), given)
+
+
+def encoders_in(settings: Mapping[str, object]) -> dict[str, Any]:
+    """By setting, those that were given."""
+    return {n: settings[n] for n in ("encoder", "critic_encoder") if settings.get(n) is not None}
 
 
 def is_same(first: object, second: object) -> bool:

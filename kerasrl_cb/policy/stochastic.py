@@ -10,16 +10,8 @@ from kerasrl_cb.networks.distributions import ActionDistribution, with_log_stds
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.mixins import LearningRateSchedule
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.utils.arguments import boolean, number, optional, positive_count
+from kerasrl_cb.utils.arguments import boolean, number, optional
 from kerasrl_cb.utils.config import Setting
-
-MEMORY_SETTINGS = {
-    "use_lstm": Setting(False, "Put an LSTM before the heads.", boolean, fixed=True),
-    "lstm_cell_size": Setting(64, "Its units.", positive_count, fixed=True),
-    "max_seq_len": Setting(
-        16, "The most steps that a gradient flows back through.", positive_count
-    ),
-}
 
 
 class StochasticPolicy(LearningRateSchedule, Policy):

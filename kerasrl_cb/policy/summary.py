@@ -62,7 +62,11 @@ class _Outline:
         for layer in policy.layers:
             if isinstance(layer, Network):
                 torso = layer.torso
-                models = [torso.encoder] if torso.encoder is not None else torso.convolutions
+                models = (
+                    [torso.encoder]
+                    if torso.encoder is not None
+                    else [*torso.convolutions, *torso.sets]
+                )
                 ends = [self._chain(layer.name, _steps_of(model), [inputs])[0] for model in models]
                 rest = [*torso.hidden, *filter(None, [torso.memory]), layer.head]
                 self._chain(layer.name, rest, ends or [inputs])

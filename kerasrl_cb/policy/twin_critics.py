@@ -12,7 +12,12 @@ from kerasrl_cb.networks.inputs import Inputs, join_features
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import COMMON_SETTINGS, NORMALIZED_RELU
+from kerasrl_cb.policy.settings import (
+    COMMON_SETTINGS,
+    CRITIC_SETTINGS,
+    MEMORY_SETTINGS,
+    NORMALIZED_RELU,
+)
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.utils.trees import Tree, tree_leaves
 
@@ -45,6 +50,8 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
     loss_ignores_padding = True
     steps_per_update = 1
     settings = {
+        **MEMORY_SETTINGS,
+        **CRITIC_SETTINGS,
         "hidden_units": (128, 128),
         **NORMALIZED_RELU,
         "lr": COMMON_SETTINGS["lr"].with_default(2e-3, for_other_networks=1e-3),
@@ -68,7 +75,11 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
         def pair(name: str) -> list[Network]:
             return [
                 self.make_network(
-                    outputs, name=f"{name}_{n}", gain=None, takes_actions=takes_actions
+                    outputs,
+                    name=f"{name}_{n}",
+                    gain=None,
+                    takes_actions=takes_actions,
+                    is_critic=True,
                 )
                 for n in (1, 2)
             ]

@@ -97,6 +97,7 @@ class Actor:
         if with_extras:
             outputs |= {"action_logp": log_prob, "action_dist_inputs": distribution.parameters}
             outputs |= self._policy.extra_action_outputs(inputs)
+            self._builder.advance_memories(inputs)
         if wanted:
             taken = actions if mode == "sample" else as_sampled(layout, outputs["env_actions"])
             judged = inputs.get("judged_actions", taken)

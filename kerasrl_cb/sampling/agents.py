@@ -9,6 +9,8 @@ import numpy as np
 from kerasrl_cb.data.sample_batch import object_column
 from kerasrl_cb.envs.base import SeveralAgents, reward_array, snapshot, success_in
 from kerasrl_cb.envs.multi_agent import ALL, AgentSteps, ByAgent, DictEnvs, MalformedOutput
+from kerasrl_cb.networks.inputs import GLOBAL_STATE
+from kerasrl_cb.sampling.buffers import NEW_STATE
 from kerasrl_cb.sampling.collector import Track, missing_last_observation, slots_of
 from kerasrl_cb.sampling.episode import AgentHistory, Episode, Info
 from kerasrl_cb.sampling.sampler import Sampler
@@ -117,7 +119,7 @@ class AgentSampler(Sampler):
                 inputs, self.generator, explore=self.explore, steady=False
             )
             agent_ids = object_column([track.agent_id for track in tracks])
-            self.collector.add_actions(policy_id, slots, {**outputs, "agent_id": agent_ids})
+            self.collector.add_to_open_rows(policy_id, slots, {**outputs, "agent_id": agent_ids})
             per_agent = policy.action_layout.unstack(outputs["env_actions"])
             for row, track in enumerate(tracks):
                 actions[track.episode.env_id][track.agent_id] = per_agent[row]
@@ -222,6 +224,8 @@ class AgentSampler(Sampler):
             stacked, masks = self._stack(policy_id, observations, infos, arriving)
             agents = list(zip(episodes, agent_ids, strict=True))
             tracks = self.collector.start_agents(policy_id, agents, stacked, masks)
+            if (states := self._global_states(policy_id, tracks)) is not None:
+                self.collector.add_to_open_rows(policy_id, slots_of(tracks), {GLOBAL_STATE: states})
             self.held_noise(policy_id).start_episodes(slots_of(tracks))
             self._ready[policy_id] += tracks
 
@@ -240,6 +244,8 @@ class AgentSampler(Sampler):
         }
         if masks is not None:
             outcome["new_action_mask"] = masks
+        if (states := self._global_states(policy_id, tracks)) is not None:
+            outcome[NEW_STATE] = states
         if self.keeps_infos or self.is_watched:
             infos = list(map(snapshot, infos))
             outcome["infos"] = object_column(infos)
@@ -250,6 +256,14 @@ class AgentSampler(Sampler):
             history.add_observation(tree_rows(stacked, row), infos[row])
             history.done = track.stop is not None
             history.truncated = history.done and not terminated[row]
+
+    def _global_states(self, policy_id: str, tracks: Sequence[Track]) -> np.ndarray | None:
+        """For a centralised critic, which evaluation has no use for."""
+        if self.policy_map[policy_id].builder.state_space is None or self.worker.in_evaluation:
+            return None
+        envs = [track.episode.env_id for track in tracks]
+        states = {index: self.env.state(index) for index in set(envs)}
+        return np.stack([states[index] for index in envs])
 
     def _stack(
         self,

@@ -13,6 +13,7 @@ import numpy as np
 
 from kerasrl_cb.data.sample_batch import SampleBatch, blank_rows, positions_within, wide_enough
 from kerasrl_cb.data.views import ViewRequirement, check_names_are_free
+from kerasrl_cb.networks.inputs import GLOBAL_STATE
 from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_map, tree_rows
 
@@ -20,6 +21,7 @@ Slots = np.ndarray | None
 # One time for all slots, a time and one slot, or positions in the flattened time × slots.
 Places = int | tuple[int, slice] | np.ndarray
 ID_COLUMNS = ("t", "eps_id", "env_id", "agent_index")
+NEW_STATE = f"new_{GLOBAL_STATE}"
 _MASKS = ("action_mask", "new_action_mask")
 
 
@@ -109,6 +111,11 @@ class SlotBuffers:
         examples["actions"] = policy.action_layout.sample_zeros(1)
         for names, state in zip(self._memory, self._initial_memory, strict=True):
             examples |= dict.fromkeys(names, np.asarray(state)[None])
+        if (space := policy.builder.state_space) is not None:
+            self._input_names.append(GLOBAL_STATE)
+            examples |= dict.fromkeys(
+                (GLOBAL_STATE, NEW_STATE), np.zeros((1, *space.shape), np.float32)
+            )
         if policy.action_runner.has_critic:
             examples["values_bootstrapped"] = examples["rewards"]
         for name, example in examples.items():
@@ -235,6 +242,8 @@ class SlotBuffers:
         carried = {"obs": outcome["new_obs"]}
         if "new_action_mask" in outcome:
             carried["action_mask"] = outcome["new_action_mask"]
+        if NEW_STATE in outcome:
+            carried[GLOBAL_STATE] = outcome[NEW_STATE]
         for state_in, state_out in self._memory:
             carried[state_in] = _read(self._columns[state_out], at)
         self._put(following, carried)

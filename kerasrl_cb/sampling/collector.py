@@ -129,9 +129,11 @@ class BatchedCollector:
         buffers.start(slots, np.array(ids, np.int64), observations, masks)
         return tracks
 
-    def add_actions(self, policy_id: str, slots: np.ndarray, outputs: Mapping[str, Tree]) -> None:
-        """Stores actions whose outcomes `close_rows` will bring."""
-        self._buffers[policy_id].write(slots, outputs)
+    def add_to_open_rows(
+        self, policy_id: str, slots: np.ndarray, columns: Mapping[str, Tree]
+    ) -> None:
+        """Such as actions, whose outcomes `close_rows` will bring."""
+        self._buffers[policy_id].write(slots, columns)
 
     def close_rows(self, policy_id: str, tracks: Sequence[Track], outcome: dict[str, Tree]) -> None:
         slots = slots_of(tracks)

@@ -26,6 +26,9 @@ class LockstepSampler(Sampler):
         count = env.num_envs
         self.policy = self.policy_map[DEFAULT_POLICY_ID]
         self.buffers = self.collector.buffers_of(DEFAULT_POLICY_ID)
+        if env.observations.sets:
+            # Only the policy knows how many entities to pad to.
+            env.observations = self.policy.observation_layout
         # A policy cloned from bare arrays does not know the env's bounds.
         self._clips_actions = not self.policy.action_layout.fits(self.env.actions)
         self._first_ids = np.zeros((count, len(ID_COLUMNS)), np.int64)

@@ -13,6 +13,10 @@ OUTPUTS = ("actions", "probabilities", "action_logp", "q_values", "value")
 ValueReader = Callable[[Inputs, Distribution, Tree], dict[str, tf.Tensor]]
 
 
+def reads_critics(wanted: Sequence[str] | None) -> bool:
+    return wanted is not None and ("q_values" in wanted or "value" in wanted)
+
+
 def read(
     wanted: Sequence[str],
     inputs: Inputs,
@@ -26,7 +30,7 @@ def read(
         found["probabilities"] = distribution.probabilities()
     if "action_logp" in wanted:
         found["action_logp"] = distribution.log_prob(actions)
-    if "q_values" in wanted or "value" in wanted:
+    if reads_critics(wanted):
         found |= read_values(inputs, distribution, actions)
     return {name: found[name] for name in wanted if found.get(name) is not None}
 

@@ -83,7 +83,8 @@ class Sampler:
         by_trajectory = keeps_rows and (custom or "on_postprocess_trajectory" in self.hooks)
         self.collector.by_trajectory = by_trajectory
         self.collector.estimate_values = self._estimate_values if keeps_rows else None
-        self.keeps_infos = self.keeps_infos or by_trajectory or self.worker.shows_batches
+        judges = any(p.learner.experience.needs_goal_methods for p in self.policy_map.values())
+        self.keeps_infos |= by_trajectory or self.worker.shows_batches or (keeps_rows and judges)
         self.is_watched = by_trajectory or any(name in self.hooks for name in _EPISODE_HOOKS)
         self.generator = self.worker.stream("actions")
         trained = () if self.worker.in_evaluation else self.worker.model.roster.trained()

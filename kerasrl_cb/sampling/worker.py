@@ -115,6 +115,10 @@ class RolloutWorker(WorkerAliases):
                 env=self.base_env,
                 env_context=self.env_context,
             )
+            for policy in self.policy_map.values():
+                builder = policy.builder
+                if builder.awaits_state or (builder.state_space and not self.in_evaluation):
+                    builder.meet_state(self.base_env.state_space(), self.base_env.name)
             self.model.roster.adapt_to_agents(
                 self.base_env.agent_spaces(), self.base_env.name, self
             )

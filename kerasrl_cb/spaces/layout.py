@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl_cb.spaces.entities import DEFAULT_MAX_ENTITIES, EntitySet, is_padded
 from kerasrl_cb.spaces.scaled_box import ScaledBox
 from kerasrl_cb.utils.trees import Path, Tree, tree_leaves, tree_like, tree_map
 
@@ -27,6 +28,8 @@ class Leaf:
     def __init__(self, space: Any, role: str, path: Path, channels_first: bool | None) -> None:
         self.space, self._channels_first = space, channels_first
         self.path = path
+        # Whether it is the rows or the mask of a `Sequence`.
+        self.entity_part: str | None = None
         self.name = role + "".join(f"[{key!r}]" for key in path)
         self.shape: tuple[int, ...] = tuple(int(side) for side in space.shape)
         self.dtype = np.dtype(space.dtype)
@@ -158,10 +161,21 @@ class Leaf:
         return ((values - center) / np.where(radius > 0, radius, 1.0)).astype(np.float32)
 
 
-def _leaf_tree(space: object, role: str, path: Path, channels_first: bool | None) -> Tree:
+def _leaf_tree(
+    space: object,
+    role: str,
+    path: Path,
+    channels_first: bool | None,
+    add_set: Callable[[spaces.Sequence, Path], spaces.Dict] | None = None,
+) -> Tree:
     def branch(key: object, item: object) -> Tree:
-        return _leaf_tree(item, role, (*path, key), channels_first)
+        return _leaf_tree(item, role, (*path, key), channels_first, add_set)
 
+    if isinstance(space, spaces.Sequence) and add_set:
+        parts = _leaf_tree(add_set(space, path), role, path, None)
+        for key, leaf in parts.items():
+            leaf.entity_part = key
+        return parts
     if isinstance(space, spaces.Dict) and len(space):
         return {key: branch(key, item) for key, item in space.spaces.items()}
     if isinstance(space, spaces.Tuple) and len(space):
@@ -171,7 +185,8 @@ def _leaf_tree(space: object, role: str, path: Path, channels_first: bool | None
     where = "".join(f"[{key!r}]" for key in path)
     raise ValueError(
         f"The {role} space{where} is {space!r:.120}, which is not supported. Use Gymnasium's Box, "
-        "Discrete, MultiDiscrete or MultiBinary, or a non-empty Dict or Tuple of them."
+        "Discrete, MultiDiscrete or MultiBinary, or a non-empty Dict or Tuple of them. An "
+        "observation may also hold a Sequence of those."
     )
 
 
@@ -179,7 +194,9 @@ def _remedy(space: object, role: str) -> str:
     usable = []
     for key, item in space.items() if isinstance(space, spaces.Dict) else ():
         with contextlib.suppress(ValueError):
-            _leaf_tree(item, role, (), None)
+            _leaf_tree(
+                item.feature_space if isinstance(item, spaces.Sequence) else item, role, (), None
+            )
             usable.append(key)
     if usable and role == "observation":
         return f"To leave it out: `env = gymnasium.wrappers.FilterObservation(env, {usable})`."
@@ -189,11 +206,19 @@ def _remedy(space: object, role: str) -> str:
 class Layout:
     """The leaves of an observation or action space."""
 
-    def __init__(self, space: spaces.Space, role: str, channels_first: bool | None = None) -> None:
-        self.space = space
-        self.role = role
+    def __init__(
+        self,
+        space: spaces.Space,
+        role: str,
+        channels_first: bool | None = None,
+        max_entities: int = DEFAULT_MAX_ENTITIES,
+    ) -> None:
+        self.space, self.role = space, role
+        self._channels_first, self._max_entities = channels_first, max_entities
+        self.sets: dict[Path, EntitySet] = {}
         try:
-            self.tree = _leaf_tree(space, role, (), channels_first)
+            add_set = self._add_set if role == "observation" else None
+            self.tree = _leaf_tree(space, role, (), channels_first, add_set)
         except ValueError as error:
             raise ValueError(f"{error} {_remedy(space, role)}") from None
         self.leaves: list[Leaf] = tree_leaves(self.tree)
@@ -201,25 +226,61 @@ class Layout:
         self.is_flat = isinstance(self.tree, Leaf)
         self.has_mask = isinstance(self.tree, dict) and MASK_KEY in self.tree
 
-    def _parts(self, values: Sequence[Tree], leaf: Leaf) -> Sequence[Tree]:
+    def _add_set(self, space: spaces.Sequence, path: Path) -> spaces.Dict:
+        name = self.role + "".join(f"[{key!r}]" for key in path)
+        entity = Layout(space.feature_space, f"{name}'s entity")
+        self.sets[path] = EntitySet(space, entity, self._max_entities, name)
+        return self.sets[path].padded_space
+
+    def checked_keys(self, setting: str, keys: tuple[object, ...]) -> tuple[object, ...]:
+        known = list(self.space) if isinstance(self.space, spaces.Dict) else []
+        for key in keys:
+            if key not in known or key == MASK_KEY:
+                raise ValueError(
+                    f"`{setting}` names {key!r}, which is not a feature of a Dict observation. The "
+                    f"space is {self.space}."
+                )
+        return keys
+
+    def without(self, keys: tuple[object, ...]) -> "Layout":
+        """Of a Dict."""
+        if not keys:
+            return self
+        kept = [(key, own) for key, own in cast(spaces.Dict, self.space).items() if key not in keys]
+        if not {key for key, _ in kept} - {MASK_KEY}:
+            raise ValueError(f"Without {list(keys)}, nothing of {self.space} is left to act on.")
+        return Layout(spaces.Dict(kept), self.role, self._channels_first, self._max_entities)
+
+    def _parts(self, values: Sequence[Tree], path: Path) -> Sequence[Tree]:
         try:
-            for key in leaf.path:
+            for key in path:
                 values = [value[key] for value in values]
         except (KeyError, IndexError, TypeError):
-            raise ValueError(f"{leaf.name} is missing; the space is {self.space}") from None
+            name = self.role + "".join(f"[{key!r}]" for key in path)
+            raise ValueError(f"{name} is missing; the space is {self.space}") from None
         return values
+
+    def _gathered(self, part_at: Callable[[Path], Tree]) -> Tree:
+        """`part_at` gives the rows of a leaf or a set."""
+        padded = {path: part_at(path) for path in self.sets}
+        padded = {p: x if is_padded(x) else self.sets[p].pad(x) for p, x in padded.items()}
+        parts = (
+            padded[f.path[:-1]][f.entity_part] if f.entity_part else part_at(f.path)
+            for f in self.leaves
+        )
+        return tree_like(self.tree, map(Leaf.batch, self.leaves, parts))
 
     def stack(self, values: Sequence[Tree]) -> Tree:
         """Single values as one checked batch."""
         if self.is_flat:
             return self.tree.batch(values)
-        return tree_like(self.tree, [leaf.batch(self._parts(values, leaf)) for leaf in self.leaves])
+        return self._gathered(lambda path: self._parts(values, path))
 
     def batch(self, values: Tree) -> Tree:
         """A checked copy of a batch, given as a tree of arrays or a list of single values."""
         if self.is_flat or self._is_list_of_values(values):
             return self.stack(values)
-        return tree_map(lambda leaf: leaf.batch(self._parts([values], leaf)[0]), self.tree)
+        return self._gathered(lambda path: self._parts([values], path)[0])
 
     def _is_list_of_values(self, values: Tree) -> bool:
         if isinstance(self.tree, dict):

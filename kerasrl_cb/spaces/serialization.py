@@ -28,6 +28,12 @@ def space_to_json(space: Any) -> dict[str, Any]:
         return {"type": "Dict", "items": [[k, space_to_json(s)] for k, s in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "items": [space_to_json(item) for item in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        return {
+            "type": "Sequence",
+            "item": space_to_json(space.feature_space),
+            "stack": space.stack,
+        }
     if isinstance(space, spaces.Discrete):
         # Older Gymnasium has no `dtype` argument here.
         dtype = {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
@@ -58,6 +64,8 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
             return spaces.Dict([(key, space_from_json(item)) for key, item in data["items"]])
         case "Tuple":
             return spaces.Tuple([space_from_json(item) for item in data["items"]])
+        case "Sequence":
+            return spaces.Sequence(space_from_json(data["item"]), stack=data["stack"])
         case "Discrete":
             return spaces.Discrete(**{key: data[key] for key in data.keys() - {"type"}})
         case "MultiBinary":

@@ -28,6 +28,7 @@ from kerasrl_cb.sampling.worker_set import WorkerSet
 from kerasrl_cb.training import results
 from kerasrl_cb.training.algorithm_aliases import AlgorithmAliases
 from kerasrl_cb.training.checkpoints import Checkpoints
+from kerasrl_cb.training.goals import GoalSupply
 from kerasrl_cb.training.offline import DataRounds
 from kerasrl_cb.training.protocols import TrainedModel
 from kerasrl_cb.training.result_aliases import add_aliases, hiding
@@ -115,8 +116,11 @@ class Algorithm(AlgorithmAliases):
         if data is not None:
             self._rounds = DataRounds(*shared, data, settings.steps_per_epoch)
         else:
-            self._rounds = EnvRounds(*shared, self.workers, steps, settings.max_steps)
+            goals = GoalSupply(model, self.env_runner, self.resources)
+            self._rounds = EnvRounds(*shared, self.workers, goals, steps, settings.max_steps)
             self.config["steps_per_epoch"] = steps
+            if self.trains:
+                goals.refresh()
         self._validation = Validation(self, env)
         self.config["validation_episodes"] = self._validation.num_episodes
         self._params["validates"] = self._validation.is_configured

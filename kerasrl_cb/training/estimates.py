@@ -188,10 +188,12 @@ def _numbered(windows: Iterator[SampleBatch]) -> Iterator[SampleBatch]:
         yield window
 
 
-def _parts(data: RecordedData) -> Iterator[SampleBatch]:
+def _parts(data: RecordedData, has_memory: bool) -> Iterator[SampleBatch]:
     for window in _numbered(data.windows(None)):
         row_bytes = sum(leaf.nbytes for leaf in tree_leaves(window["obs"])) / window.count
         size = int(np.clip(_BYTES_PER_PART / row_bytes, 1, _ROWS_PER_PART))
+        # A cut would start an episode's memory anew.
+        size = window.count if has_memory else size
         for start in range(0, window.count, size):
             yield window[start : start + size]
 
@@ -200,9 +202,9 @@ def evaluate_on_data(data: RecordedData, workers: WorkerSet) -> dict[str, float]
     """Estimates need `action_logp`, and rest on the episodes that the data holds in full."""
     if data.is_endless:
         raise ValueError("An endless dataset cannot be evaluated. Use `dataset.take(n)`.")
-    rows, loss = 0, 0.0
+    rows, loss, has_memory = 0, 0.0, bool(workers.local_worker().get_policy().builder.num_states)
     pieces: list[_Piece] = []
-    for score in workers.map_over_model(_score, _parts(data)):
+    for score in workers.map_over_model(_score, _parts(data, has_memory)):
         rows, loss = rows + score.rows, loss + score.rows * score.loss
         pieces += score.pieces
     whole = _whole_episodes(pieces)

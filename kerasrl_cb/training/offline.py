@@ -60,9 +60,15 @@ class DataRounds(Rounds):
                 check_float32_holds(policy.observation_layout, rows["obs"])
             if "action_mask" in window:
                 policy.run_state.has_seen_info_mask = True
-            order = shuffler.permutation(window.count) if shuffler else np.arange(window.count)
+            order = self._shuffled(window.count, shuffler) if shuffler else np.arange(window.count)
             for part in np.array_split(order, -(-window.count // self.steps_per_round)):
                 yield window.select(part)
+
+    def _shuffled(self, count: int, shuffler: np.random.Generator) -> np.ndarray:
+        """With memory, runs of rows stay together."""
+        run = self._policy.config["max_seq_len"] if self._policy.builder.num_states else 1
+        order = (shuffler.permutation(-(-count // run))[:, None] * run + np.arange(run)).ravel()
+        return order[order < count]
 
     def run(self) -> int:
         started, policy = time.perf_counter(), self._policy

@@ -11,6 +11,7 @@ from kerasrl_cb.envs.base import reward_array
 from kerasrl_cb.spaces.layout import Leaf
 from kerasrl_cb.spaces.masks import flat_mask
 from kerasrl_cb.training.protocols import TrainedModel, TrainedPolicy
+from kerasrl_cb.training.recorded_memory import with_states
 from kerasrl_cb.utils.trees import Tree, tree_map
 
 # These describe the policy that was recorded, and not the env.
@@ -28,11 +29,8 @@ def lone_policy(model: TrainedModel) -> TrainedPolicy:
 
 def open_data(policy: TrainedPolicy, data: object) -> RecordedData:
     """Also builds the policy from the data, if need be."""
-    if not policy.learner.can_learn or policy.config.get("use_lstm"):
-        raise ValueError(
-            "Recorded data needs a policy that has networks and no LSTM, whose state a recording "
-            "cannot supply. Use `rl.BC`, or stack frames with a `ViewRequirement`."
-        )
+    if not policy.learner.can_learn:
+        raise ValueError("Recorded data needs a policy that has networks, such as `rl.BC`.")
     builder = policy.builder
     recorded = RecordedData(data, builder.spaces if policy.built else None)
     if recorded.spaces:
@@ -94,4 +92,4 @@ def in_policy_terms(
     if sampled is not None and (keeps_samples or not from_transitions):
         unclipped = tree_map(_unclipped, actions.tree, batch["actions"], sampled)
         batch["unclipped_actions" if from_transitions else "actions"] = unclipped
-    return batch
+    return with_states(policy, batch) if policy.builder.num_states else batch

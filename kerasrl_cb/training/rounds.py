@@ -15,6 +15,7 @@ from kerasrl_cb.learning.experience import Learn
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.sampling.edits import RewardWatch
 from kerasrl_cb.sampling.options import RoundShape
+from kerasrl_cb.training.goals import GoalSupply
 from kerasrl_cb.training.protocols import SampleSource, TrainedModel, TrainedPolicy
 from kerasrl_cb.training.results import (
     Logs,
@@ -111,6 +112,7 @@ class EnvRounds(Rounds):
         hooks: Hooks,
         metrics_logger: MetricsLogger,
         source: SampleSource,
+        goals: GoalSupply,
         steps: int,
         max_steps: int | None,
     ) -> None:
@@ -121,7 +123,7 @@ class EnvRounds(Rounds):
                     f"{type(policy).__name__} learns from recorded data, not in an env. For an "
                     "env, use PPO."
                 )
-        self._source, self._steps = source, steps
+        self._source, self._goals, self._steps = source, goals, steps
         self._max_steps = math.inf if max_steps is None else max_steps
         self._recent: tuple[object, Logs] = (None, {})
 
@@ -166,6 +168,7 @@ class EnvRounds(Rounds):
         samples = self._source.collect(RoundShape(*shape[:2], self.steps_left))
         sampled = time.perf_counter()
         self._advance_clocks(samples)
+        self._goals.refresh()
         self.latest_stats = {}
         for policy_id, policy in self.model.roster.trained().items():
             rows = samples.policy_batches.get(policy_id)

@@ -16,8 +16,18 @@ from gymnasium import spaces
 import kerasrl_cb as rl
 from kerasrl_cb.remote import cluster as ray_cluster
 from kerasrl_cb.remote.local_ray import isolated_environment
-from tests.envs_with_known_answers import Counter, Lifetimes, Weighing
-from tests.support import ROOT, SPACES, TrainBatches, fit, same_weights, small_ppo, without_xla
+from tests.envs_with_known_answers import Counter, Lifetimes, Walk, Weighing
+from tests.support import (
+    ROOT,
+    SPACES,
+    TrainBatches,
+    fit,
+    same_weights,
+    small_dqn,
+    small_ppo,
+    without_xla,
+)
+from tests.test_combinations import FEATURES, team_of
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -128,6 +138,17 @@ class TestOnOneRay:
             assert result["episode_len_mean"] == 5 and run.is_finished
             assert run.workers.foreach_worker_with_id(lambda i, _: i, local_worker=False) == [1, 2]
         assert 50 <= policy.timestep < 54
+
+    @pytest.mark.parametrize("feature", FEATURES)
+    def test_the_features_for_harder_problems(self, feature):
+        model, env = team_of(feature, rollout_fragment_length=12)
+        logs = fit(model, env, num_workers=1, epochs=2).history
+        assert np.isfinite(logs["loss"]).all() and logs["b/skipped_updates"] == [0, 0]
+
+    def test_hindsight_joins_episodes_across_rounds(self):
+        policy = small_dqn(hindsight=True, gamma=0.5, n_step=2, rollout_fragment_length=5)
+        fit(policy, Walk, num_workers=2, steps_per_epoch=140)
+        Walk.check_relabelled(policy.replay_buffer.sample(3000), 2)
 
     def test_metrics_merge_exactly_and_failed_workers_are_replaced(self, tmp_path):
         def on_end(episode, worker, metrics_logger):
