@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# TensorFlow has no build for Python 3.15 yet.
+PYTHON ?= python$(shell cat .python-version)
 
 .PHONY: quickstart test lint benchmarks
 

@@ -29,8 +29,8 @@ def peer_python() -> str:
     python, stamp = PEER_ENVIRONMENT / "bin" / "python", PEER_ENVIRONMENT / "installed"
     if not stamp.exists():
         venv.create(PEER_ENVIRONMENT, with_pip=True)
-        for packages in (["torch==2.13.0"], ["-r", str(ROOT / "benchmarks" / "peers.txt")]):
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        packages = ["-r", str(ROOT / "benchmarks" / "peers.txt")]
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         stamp.touch()
     return str(python)
 

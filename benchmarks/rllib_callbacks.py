@@ -76,7 +76,7 @@ def self_play(get: Loader, name: str, arguments: tuple = (0.1,)) -> None:
     results = train(model, Duel, get(name, win_rate_threshold=0.1)(*arguments))
     assert results[-1]["league_size"] == 4 and "main_v1" in results[-1]["policy_reward_mean"]
     main, snapshot = (model.get_policy(key).get_weights() for key in ("main", "main_v2"))
-    assert all(map(np.array_equal, main, snapshot))
+    assert all(map(np.array_equal, main, snapshot, strict=True))
 
 
 @example(

@@ -41,6 +41,7 @@ _UTILITIES = {
 
 def _source(version: str, path: str) -> str:
     if not list(WHEELS.glob(f"ray-{version}-*.whl")):
+        # The older releases have no wheel for later Pythons.
         options = ["--no-deps", "--only-binary=:all:", "--python-version=3.11", "--dest", WHEELS]
         subprocess.run(
             [sys.executable, "-m", "pip", "download", "-q", f"ray=={version}", *options], check=True

@@ -1,11 +1,8 @@
 """Small names that RLlib's callbacks import: keys of the result, and two helpers."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
-
-_Any = TypeVar("_Any")
 
 DEFAULT_MODULE_ID = DEFAULT_POLICY_ID
 ENV_RUNNER_RESULTS = "env_runners"
@@ -26,10 +23,10 @@ class RLModuleSpec:
     """`Algorithm.add_module` takes a policy as the description of another."""
 
     @staticmethod
-    def from_module(module: _Any) -> _Any:
+    def from_module(module: Item) -> Item:
         return module
 
 
-def override(parent: type) -> Callable[[_Any], _Any]:
+def override[Item](parent: type) -> Callable[[Item], Item]:
     """Marks a method that `parent` also has. Hooks' names are checked when a run starts."""
     return lambda method: method

@@ -96,7 +96,7 @@ def adds(key, values):
 
 def same_weights(first, second):
     first, second = (x if isinstance(x, list) else x.get_weights() for x in (first, second))
-    return len(first) == len(second) and all(map(np.array_equal, first, second))
+    return len(first) == len(second) and all(map(np.array_equal, first, second, strict=True))
 
 
 def run_python(*arguments, timeout=240, cwd=ROOT):

@@ -99,7 +99,7 @@ class Compiled:
     def _leaves(self, columns: Columns) -> list[np.ndarray]:
         names = self._flat_names
         leaves = [columns[name] for name in names] if names else tree_leaves(columns)
-        return list(map(np.ascontiguousarray, leaves, self._dtypes))
+        return list(map(np.ascontiguousarray, leaves, self._dtypes, strict=True))
 
     def _run_live(self, leaves: list[np.ndarray]) -> Tree:
         self._num_live_calls += 1

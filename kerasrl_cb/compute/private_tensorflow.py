@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec
 
 import keras
 import numpy as np
@@ -20,7 +20,6 @@ from tensorflow.types.experimental import ConcreteFunction
 from kerasrl_cb.compute.graphs import definitions_named_by_content
 
 _P = ParamSpec("_P")
-_Result = TypeVar("_Result")
 Gradients = Sequence[tf.Tensor | None]
 
 # What Python raises for a name that is gone, or that takes other arguments now.
@@ -223,17 +222,17 @@ def exempt_package_from_autograph() -> None:
         config.CONVERSION_RULES += (config.DoNotConvert("kerasrl_cb"),)
 
 
-def with_autograph(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
+def with_autograph[Result](function: Callable[_P, Result]) -> Callable[_P, Result]:
     """Lets a user's traced code branch on tensors."""
 
     @functools.wraps(function)
-    def converted(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+    def converted(*args: _P.args, **kwargs: _P.kwargs) -> Result:
         return _as_graph_code(function)(*args, **kwargs)
 
     return tf.autograph.experimental.do_not_convert(converted)
 
 
-def _as_graph_code(function: Callable[_P, _Result]) -> Callable[_P, _Result]:
+def _as_graph_code[Result](function: Callable[_P, Result]) -> Callable[_P, Result]:
     if tf.executing_eagerly():
         return function
     exempt_package_from_autograph()

@@ -5,7 +5,7 @@ import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +16,6 @@ from kerasrl_cb.utils.aliases import Advising
 
 AGENT_ID = "agent0"
 SUCCESS_KEYS = ("is_success", "success")
-_Stacked = TypeVar("_Stacked")
 
 
 class Env(Protocol):
@@ -152,12 +151,12 @@ class BaseEnv(Advising):
         if self.make is not None:
             close_envs(self.envs)
 
-    def checked(
+    def checked[Stacked](
         self,
-        stack: Callable[[Sequence[Any]], _Stacked],
+        stack: Callable[[Sequence[Any]], Stacked],
         values: Sequence[object],
         sources: Iterable[object],
-    ) -> _Stacked:
+    ) -> Stacked:
         """`stack(values)`, or an error that says which source gave the bad value."""
         try:
             return stack(values)
@@ -224,7 +223,7 @@ def reward_array(rewards: Any) -> np.ndarray:
         array = np.array(rewards, float)
         if array.ndim != 1:
             array = array.reshape(len(rewards))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         # Some envs give a one-element array on some steps and a float on others.
         if not all(np.size(r) == 1 and np.asarray(r).dtype.kind in "biuf" for r in rewards):
             raise ValueError(f"a reward is not a single number: {rewards!r}") from None

@@ -58,7 +58,7 @@ def _is_copyable(value: object, owner: object) -> bool:
 
     try:
         Trial(io.BytesIO()).dump(value)
-    except (TypeError, ValueError, pickle.PicklingError):
+    except TypeError, ValueError, pickle.PicklingError:
         return False
     return True
 

@@ -29,7 +29,7 @@ class _ForRows:
             c if isinstance(c, np.ndarray) else [tree_rows(c, i) for i in range(count)]
             for c in columns
         ]
-        return np.array(list(map(self._method, *each)), float).reshape(count)
+        return np.array(list(map(self._method, *each, strict=True)), float).reshape(count)
 
     def _probe(self, columns: tuple[Tree, ...]) -> None:
         # With more rows than any side of a goal, a sum over the wrong axis has the wrong shape.

@@ -1,7 +1,6 @@
 """From whatever a user passes as `env` to a batch of environments."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Sequence
 from typing import TypeGuard, cast
 
@@ -19,7 +18,7 @@ from kerasrl_cb.envs.copying import cores_of, independent_copy, share_a_core
 from kerasrl_cb.envs.multi_agent import OneAgentEnvs, multi_agent_kind
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs
 from kerasrl_cb.envs.vector import VectorEnvs
-from kerasrl_cb.utils.arguments import required_parameters
+from kerasrl_cb.utils.arguments import required_parameters, signature_of
 
 
 def is_instance(env: object) -> TypeGuard[Env]:
@@ -40,7 +39,7 @@ def _make_from_id(env_id: str, context: EnvContext) -> Env:
 
 
 def _call_factory(factory: Callable[..., Env], context: EnvContext) -> Env:
-    parameters = inspect.signature(factory).parameters
+    parameters = signature_of(factory).parameters
     first = next(iter(parameters.values()), None)
     if first and first.name in required_parameters(factory) and first.kind != first.KEYWORD_ONLY:
         env = factory(context)

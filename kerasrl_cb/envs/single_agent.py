@@ -111,10 +111,10 @@ class SingleAgentEnvs(BaseEnv):
         if not results:
             return None
         if self._asks_for_masks:
-            results = list(map(self._with_mask, results, indices))
+            results = list(map(self._with_mask, results, indices, strict=True))
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise self.bad_output(
                 "`step` must return five values (observation, reward, terminated, truncated, "
                 "info); old Gym's four values do not tell a time limit from a real end"

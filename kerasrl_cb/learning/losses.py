@@ -1,7 +1,6 @@
 """From a loss function to one optimizer step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 import keras
 import tensorflow as tf
@@ -13,7 +12,6 @@ from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.utils.overrides import is_stock
 
 Loss = Callable[[Inputs], tuple[tf.Tensor, Stats]]
-_Method = TypeVar("_Method", bound=Callable[..., object])
 _ON_POLICY_LOSSES: set[object] = set()
 
 
@@ -22,7 +20,7 @@ def cloning_loss(policy: Objective, batch: Inputs) -> tuple[tf.Tensor, Stats]:
     return -batch.mean(policy.action_distribution(batch).log_prob(batch["actions"])), {}
 
 
-def clones_recorded_data(compute_loss: _Method) -> _Method:
+def clones_recorded_data(compute_loss: Method) -> Method:
     """Marks a loss that needs the policy's own rows. On recorded ones, cloning takes its place."""
     _ON_POLICY_LOSSES.add(compute_loss)
     return compute_loss

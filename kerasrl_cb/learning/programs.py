@@ -202,6 +202,7 @@ class Program:
                 tables,
                 [[[number]]] * len(tables),
                 (v[None] for v in per_row),
+                strict=False,
             )
             return [number + 1, totals + scalars, *filled]
 

@@ -18,7 +18,7 @@ def check_points(
     points = points.endpoints if isinstance(points, PiecewiseSchedule) else points
     try:
         pairs = [(step, value) for step, value in points]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pairs = []
     if not pairs:
         raise ValueError(

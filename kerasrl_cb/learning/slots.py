@@ -1,7 +1,7 @@
 """An optimizer's per-weight state, kept as weights are frozen and thawed."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from kerasrl_cb.compute import private_keras
 from kerasrl_cb.learning.optimizers import FusedAdam
 
-Optimizer: TypeAlias = keras.optimizers.Optimizer
+type Optimizer = keras.optimizers.Optimizer
 # By attribute, and then by the id of a weight or by a key.
 _Slots = dict[tuple[str, object], keras.Variable]
 

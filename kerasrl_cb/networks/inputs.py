@@ -64,7 +64,7 @@ def _scaled_image(leaf: Leaf, pixels: tf.Tensor) -> tf.Tensor:
 
 def _clipped(normalized: tf.Tensor) -> tf.Tensor:
     clipped = tf.clip_by_value(normalized, -OBSERVATION_CLIP, OBSERVATION_CLIP)
-    # TensorFlow 2.20's XLA clips a NaN to a bound, and the update would not be skipped.
+    # XLA may clip a NaN to a bound, and the update would not be skipped.
     return tf.where(tf.equal(normalized, normalized), clipped, normalized)
 
 

@@ -4,19 +4,19 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import keras
 
 from kerasrl_cb.compute.private_keras import return_to_before_init
 from kerasrl_cb.compute.private_tensorflow import with_autograph
 from kerasrl_cb.policy.settings import checked_config
+from kerasrl_cb.utils.arguments import signature_of
 from kerasrl_cb.utils.config import Config
 
 if TYPE_CHECKING:
     from kerasrl_cb.policy.policy import Policy
 
-_Policy = TypeVar("_Policy", bound="Policy")
 KERAS_ARGUMENTS = ("name", "dtype", "trainable")
 _TRACED_METHODS = ("action_distribution", "compute_loss", "train_step", "value_loss")
 _PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
@@ -65,7 +65,7 @@ def _noting_its_end(constructor: Callable[..., None]) -> Callable[..., None]:
         self.config.is_being_built_in = is_in_users_constructor(self)
 
     # Keras reads the parameters in a way that `wraps` does not satisfy.
-    wrapped.__signature__ = inspect.signature(constructor)  # type: ignore[attr-defined]
+    wrapped.__signature__ = signature_of(constructor)  # type: ignore[attr-defined]
     return wrapped
 
 
@@ -76,7 +76,7 @@ def is_in_users_constructor(policy: "Policy") -> bool:
 def note_arguments(
     policy: "Policy", args: tuple[object, ...], kwargs: Mapping[str, object]
 ) -> None:
-    signature = inspect.signature(type(policy).__init__)
+    signature = signature_of(type(policy).__init__)
     try:
         given = signature.bind(policy, *args, **kwargs).arguments
     except TypeError:
@@ -117,7 +117,7 @@ def recipe_of(policy: "Policy") -> Recipe:
 
 
 def _follow(recipe: Recipe, cls: type["Policy"], constructor: Callable[..., object]) -> Any:
-    named = inspect.signature(cls.__init__).parameters
+    named = signature_of(cls.__init__).parameters
     settings = {name: value for name, value in recipe.settings.items() if name in named}
     token = _recipe.set(recipe)
     try:
@@ -126,7 +126,7 @@ def _follow(recipe: Recipe, cls: type["Policy"], constructor: Callable[..., obje
         _recipe.reset(token)
 
 
-def make(cls: type[_Policy], recipe: Recipe) -> _Policy:
+def make[Member: "Policy"](cls: type[Member], recipe: Recipe) -> Member:
     """A policy with exactly these settings, whatever its constructor would pass on."""
     return _follow(recipe, cls, cls)
 

@@ -1,13 +1,17 @@
 """Which policy plays which agent."""
 
-import inspect
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, Self
 
 import keras
 
 from kerasrl_cb.sampling.episode import Episode
-from kerasrl_cb.utils.arguments import accepted_keywords, required_parameters, suggestion
+from kerasrl_cb.utils.arguments import (
+    accepted_keywords,
+    required_parameters,
+    signature_of,
+    suggestion,
+)
 
 _OFFERED = ("agent_id", "episode", "worker")
 _FUNCTION = "function"
@@ -37,7 +41,7 @@ class AgentMapping:
                     f"`policy_mapping_fn` requires {required}, but is offered only {_OFFERED}."
                 )
             self._keywords = accepted_keywords(given, _OFFERED[self._positional :])
-            parameters = list(inspect.signature(given).parameters.values())
+            parameters = list(signature_of(given).parameters.values())
             if parameters and parameters[0].kind is parameters[0].VAR_POSITIONAL:
                 self._positional, self._keywords = len(_OFFERED), []
 

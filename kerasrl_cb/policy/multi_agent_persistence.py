@@ -1,7 +1,7 @@
 """`TeamPersistence`: several policies as Keras's config, as a state, and as a checkpoint's part."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import keras
 
@@ -15,8 +15,6 @@ from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
 
 if TYPE_CHECKING:
     from kerasrl_cb.policy.multi_agent import MultiAgentPolicy
-
-_Team = TypeVar("_Team", bound="MultiAgentPolicy")
 
 
 class TeamPersistence:
@@ -45,7 +43,9 @@ class TeamPersistence:
         return len(set(layers)) < len(layers)
 
     @staticmethod
-    def from_config(kind: type[_Team], config: Json, custom_objects: Json | None) -> _Team:
+    def from_config[Team: "MultiAgentPolicy"](
+        kind: type[Team], config: Json, custom_objects: Json | None
+    ) -> Team:
         check_format_version(config["format_version"], "The saved policy")
         if config["format_version"] == 1:
             config = format_1.with_shared_layers_marked(config)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, cast
 
 import keras
 import numpy as np
@@ -29,8 +29,6 @@ from kerasrl_cb.utils.derived import Derived
 if TYPE_CHECKING:
     from kerasrl_cb.policy.policy import Policy
 
-_Policy = TypeVar("_Policy", bound="Policy")
-
 
 class PolicyPersistence:
     """A `stage_` method checks, and returns the function that then applies."""
@@ -56,7 +54,9 @@ class PolicyPersistence:
         }
 
     @staticmethod
-    def from_config(kind: type[_Policy], saved: Json, custom_objects: Json | None) -> _Policy:
+    def from_config[Member: "Policy"](
+        kind: type[Member], saved: Json, custom_objects: Json | None
+    ) -> Member:
         config = dict(saved)
         version = config.pop("format_version", FORMAT_VERSION)
         check_format_version(version, "The saved policy")

@@ -61,7 +61,7 @@ def _activation(name: str, activation: object) -> object:
     activation = activation.lower() if isinstance(activation, str) else activation
     try:
         keras.activations.get(activation)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             f'`{name}` must be a Keras activation, such as "relu". Received: {activation!r}'
         ) from None

@@ -37,7 +37,7 @@ class Part:
 def _shape_of(layer: keras.Layer) -> tuple[int, ...] | None:
     try:
         return tuple(layer.output.shape[1:])
-    except (AttributeError, ValueError):
+    except AttributeError, ValueError:
         return (layer.units,) if hasattr(layer, "units") else None
 
 

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
@@ -25,7 +25,6 @@ from kerasrl_cb.sampling.run_config import RunConfig
 from kerasrl_cb.sampling.worker_aliases import WorkerGroup
 from kerasrl_cb.sampling.worker_set import WorkerSet
 
-_Result = TypeVar("_Result")
 MAX_FAILURES_IN_A_ROW = 3
 # Importing TensorFlow, and a first task's tracing, are not the env's slowness.
 _SECONDS_TO_START, _SECONDS_TO_TRACE = 120.0, 15.0
@@ -213,9 +212,9 @@ class RayWorkerSet(WorkerSet):
         for report in self._run(RemoteWorker.evaluate, jobs, "evaluation"):
             metrics.absorb(report)
 
-    def map_over_model(
-        self, function: Callable[..., _Result], items: Iterable[object]
-    ) -> Iterator[_Result]:
+    def map_over_model[Result](
+        self, function: Callable[..., Result], items: Iterable[object]
+    ) -> Iterator[Result]:
         remaining = iter(items)
         while jobs := [(function, item) for item in itertools.islice(remaining, len(self._actors))]:
             yield from self._run(RemoteWorker.call_with_model, jobs, "offline")

@@ -237,7 +237,7 @@ class Episode(EpisodeAliases):
 def _as_numbers(name: str, values: object) -> list[float]:
     try:
         return np.array(values, float, ndmin=1).tolist()
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(
             f"`hist_data[{name!r}]` must be a list of numbers: {values!r:.80}"
         ) from None

@@ -1,7 +1,7 @@
 """RLlib's further names on a worker, and on a group of workers."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,14 +16,12 @@ from kerasrl_cb.utils.arguments import suggestion
 if TYPE_CHECKING:
     from kerasrl_cb.sampling.worker import RolloutWorker
 
-_Policy = TypeVar("_Policy")
-_Result = TypeVar("_Result")
 Weights = Mapping[str, list[np.ndarray]]
 _FILTERS = "Normalisers are weights of the policy, and travel with the others."
 _MODULES = "Call `algorithm.add_policy`. To retire a policy, leave it out of the mapping."
 
 
-def find_policy(policy_map: Mapping[str, _Policy], policy_id: str) -> _Policy:
+def find_policy[Member](policy_map: Mapping[str, Member], policy_id: str) -> Member:
     if policy_id not in policy_map:
         raise KeyError(f"There is no policy {policy_id!r}. {suggestion(policy_id, policy_map)}")
     return policy_map[policy_id]
@@ -122,21 +120,23 @@ class WorkerAliases(Advising):
     def set_is_policy_to_train(self, is_policy_to_train: object) -> None:
         self.model.roster.set_trained(is_policy_to_train)
 
-    def for_policy(
-        self, func: Callable[[Any], _Result], policy_id: str = DEFAULT_POLICY_ID
-    ) -> _Result:
+    def for_policy[Result](
+        self, func: Callable[[Any], Result], policy_id: str = DEFAULT_POLICY_ID
+    ) -> Result:
         return func(self.get_policy(policy_id))
 
-    def foreach_policy(self, func: Callable[[Any, str], _Result]) -> list[_Result]:
+    def foreach_policy[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
         return [func(policy, policy_id) for policy_id, policy in self.policy_map.items()]
 
-    def foreach_policy_to_train(self, func: Callable[[Any, str], _Result]) -> list[_Result]:
+    def foreach_policy_to_train[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
         return [func(policy, key) for key, policy in self.model.roster.trained().items()]
 
-    def foreach_env(self, func: Callable[[Any], _Result]) -> list[_Result]:
+    def foreach_env[Result](self, func: Callable[[Any], Result]) -> list[Result]:
         return self.foreach_env_with_context(lambda env, _: func(env))
 
-    def foreach_env_with_context(self, func: Callable[[Any, EnvContext], _Result]) -> list[_Result]:
+    def foreach_env_with_context[Result](
+        self, func: Callable[[Any, EnvContext], Result]
+    ) -> list[Result]:
         envs = self.base_env.envs if self.base_env else ()
         return [func(env, self.env_context.for_copy(index)) for index, env in enumerate(envs)]
 
@@ -183,41 +183,41 @@ class WorkerGroup(Advising):
     num_remote_workers = num_remote_env_runners = num_healthy_env_runners = num_healthy_workers
     num_healthy_remote_workers = num_healthy_remote_env_runners = num_healthy_workers
 
-    def foreach_worker(
+    def foreach_worker[Result](
         self,
-        func: "Callable[[RolloutWorker], _Result]",
+        func: "Callable[[RolloutWorker], Result]",
         *,
         local_worker: bool = True,
         local_env_runner: bool = True,
         remote_worker_ids: Collection[int] | None = None,
         healthy_only: object = True,
         timeout_seconds: object = None,
-    ) -> list[_Result]:
+    ) -> list[Result]:
         """The local worker's result first, then each remote worker's. It always waits for all."""
         local = self._local_worker if local_worker and local_env_runner else None
         return [*([func(local)] if local else []), *self._call_remote(func, remote_worker_ids)]
 
     foreach_env_runner = foreach_worker
 
-    def foreach_worker_with_id(
-        self, func: Callable[[int, Any], _Result], **options: Any
-    ) -> list[_Result]:
+    def foreach_worker_with_id[Result](
+        self, func: Callable[[int, Any], Result], **options: Any
+    ) -> list[Result]:
         return self.foreach_worker(lambda worker: func(worker.worker_index, worker), **options)
 
-    def foreach_env(self, func: Callable[[Any], _Result]) -> list[list[_Result]]:
+    def foreach_env[Result](self, func: Callable[[Any], Result]) -> list[list[Result]]:
         """A list of results per worker."""
         return self.foreach_worker(lambda worker: worker.foreach_env(func))
 
-    def foreach_env_with_context(
-        self, func: Callable[[Any, EnvContext], _Result]
-    ) -> list[list[_Result]]:
+    def foreach_env_with_context[Result](
+        self, func: Callable[[Any, EnvContext], Result]
+    ) -> list[list[Result]]:
         return self.foreach_worker(lambda worker: worker.foreach_env_with_context(func))
 
-    def foreach_policy(self, func: Callable[[Any, str], _Result]) -> list[_Result]:
+    def foreach_policy[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
         results = self.foreach_worker(lambda worker: worker.foreach_policy(func))
         return [result for own in results for result in own]
 
-    def foreach_policy_to_train(self, func: Callable[[Any, str], _Result]) -> list[_Result]:
+    def foreach_policy_to_train[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
         results = self.foreach_worker(lambda worker: worker.foreach_policy_to_train(func))
         return [result for own in results for result in own]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from kerasrl_cb.callbacks.metrics import MetricsStore
 from kerasrl_cb.data.multi_agent_batch import MultiAgentBatch
@@ -11,8 +11,6 @@ from kerasrl_cb.sampling.protocols import PolicyHolder
 from kerasrl_cb.sampling.run_config import RunConfig
 from kerasrl_cb.sampling.worker import RolloutWorker, round_shape
 from kerasrl_cb.sampling.worker_aliases import WorkerGroup
-
-_Result = TypeVar("_Result")
 
 
 class WorkerSet(WorkerGroup):
@@ -73,9 +71,9 @@ class WorkerSet(WorkerGroup):
         assert self._evaluator is not None
         self._evaluator.evaluate(metrics, trial)
 
-    def map_over_model(
-        self, function: Callable[..., _Result], items: Iterable[object]
-    ) -> Iterator[_Result]:
+    def map_over_model[Result](
+        self, function: Callable[..., Result], items: Iterable[object]
+    ) -> Iterator[Result]:
         """`function(model, item)` for each item, in order."""
         return (function(self._local.model, item) for item in items)
 

@@ -255,7 +255,7 @@ class Layout:
         try:
             for key in path:
                 values = [value[key] for value in values]
-        except (KeyError, IndexError, TypeError):
+        except KeyError, IndexError, TypeError:
             name = self.role + "".join(f"[{key!r}]" for key in path)
             raise ValueError(f"{name} is missing; the space is {self.space}") from None
         return values
@@ -268,7 +268,7 @@ class Layout:
             padded[f.path[:-1]][f.entity_part] if f.entity_part else part_at(f.path)
             for f in self.leaves
         )
-        return tree_like(self.tree, map(Leaf.batch, self.leaves, parts))
+        return tree_like(self.tree, map(Leaf.batch, self.leaves, parts, strict=True))
 
     def stack(self, values: Sequence[Tree]) -> Tree:
         """Single values as one checked batch."""
@@ -293,7 +293,7 @@ class Layout:
         """A batch as single values that an env may keep or change."""
         if self.is_flat:
             return self.tree.rows(batch)
-        columns = map(Leaf.rows, self.leaves, tree_leaves(batch))
+        columns = map(Leaf.rows, self.leaves, tree_leaves(batch), strict=True)
         return [tree_like(self.tree, row) for row in zip(*columns, strict=True)]
 
     def zeros(self, count: int) -> Tree:

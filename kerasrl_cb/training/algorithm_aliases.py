@@ -1,7 +1,7 @@
 """What RLlib's callbacks call on an algorithm, beside training, evaluating and saving."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import gymnasium as gym
 
@@ -16,7 +16,6 @@ from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.files import PathLike
 from kerasrl_cb.utils.trees import Tree
 
-_Result = TypeVar("_Result")
 _MODULE_STATES = ("learner_group", "learner", "rl_module")
 
 
@@ -31,7 +30,7 @@ class LearnerGroup(Advising):
     def __init__(self, algorithm: "AlgorithmAliases") -> None:
         self.config, self.module = algorithm.config, Modules(algorithm.model.roster.policies)
 
-    def foreach_learner(self, func: Callable[[Any], _Result], **_: object) -> list[_Result]:
+    def foreach_learner[Result](self, func: Callable[[Any], Result], **_: object) -> list[Result]:
         return [func(self)]
 
     def get_weights(self) -> Json:

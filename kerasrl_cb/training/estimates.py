@@ -102,7 +102,7 @@ def _score(policy: TrainedPolicy, rows: SampleBatch) -> _Score:
     agents = batch.get("agent_index", 0 * batch["eps_id"])
     ids = zip(batch["eps_id"][firsts].tolist(), agents[firsts].tolist(), strict=True)
     spans = batch["t"][firsts], batch["t"][lasts] + 1, batch["dones"][lasts]
-    pieces = map(_Piece, ids, *(column.tolist() for column in spans), sums)
+    pieces = map(_Piece, ids, *(column.tolist() for column in spans), sums, strict=True)
     return _Score(batch.count, loss, list(pieces))
 
 

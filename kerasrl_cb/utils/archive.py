@@ -103,7 +103,7 @@ def reading_arrays(path: Path) -> Iterator[Callable[[str], np.ndarray]]:
         try:
             with zipfile.ZipFile(file) as archive:
                 yield read
-        except (UnknownFormatError, MemoryError):
+        except UnknownFormatError, MemoryError:
             raise
         except Exception as error:
             raise ValueError(

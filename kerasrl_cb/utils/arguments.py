@@ -1,5 +1,6 @@
 """Checks of users' arguments. Each returns the clean value, or raises and names the argument."""
 
+import annotationlib
 import difflib
 import importlib
 import inspect
@@ -80,9 +81,14 @@ def suggestion(word: object, known: Iterable[object]) -> str:
     return f"Did you mean `{close[0]}`?" if close else f"Known names: {', '.join(names)}."
 
 
+def signature_of(function: Callable[..., object]) -> inspect.Signature:
+    """A user's annotations may name what was imported only for type checks."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+
+
 def accepted_keywords(function: Callable[..., object], offered: Iterable[str]) -> list[str]:
     """Those of `offered` that `function` names, or all of them if it takes `**kwargs`."""
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return list(offered)
     return [name for name in offered if name in parameters]
@@ -91,7 +97,7 @@ def accepted_keywords(function: Callable[..., object], offered: Iterable[str]) -
 def required_parameters(function: Callable[..., object]) -> list[str]:
     return [
         name
-        for name, parameter in inspect.signature(function).parameters.items()
+        for name, parameter in signature_of(function).parameters.items()
         if parameter.default is parameter.empty
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]

@@ -1,13 +1,9 @@
 """Whether a subclass, or an assignment, has replaced one of the package's methods."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
-_Method = TypeVar("_Method", bound=Callable[..., object])
 _STOCK: set[object] = set()
 
 
-def stock(method: _Method) -> _Method:
+def stock(method: Method) -> Method:
     """Marks a method for which the package has a faster or another route, until it is replaced."""
     _STOCK.add(method)
     return method

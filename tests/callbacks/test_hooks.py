@@ -365,3 +365,24 @@ def test_reductions(options, expected):
     for value in (1, 4, 7):
         logger.log_dict({"inner": {"x": value}}, key="outer", **options)
     assert logger.peek(("outer", "inner", "x")) == expected
+
+
+def test_annotations_may_name_what_only_type_checkers_import():
+    seen = []
+
+    class Typed(rl.PPO):
+        def __init__(self, note: Unimported = None, **settings):  # noqa: F821
+            super().__init__(**settings)
+
+    def on_end(episode: Unimported):  # noqa: F821
+        seen.append(episode.length)
+
+    def make(config: Unimported):  # noqa: F821
+        return Counter()
+
+    def seat(agent_id: Unimported):  # noqa: F821
+        return "only"
+
+    model = rl.MultiAgentPolicy({"only": small_ppo(Typed)}, policy_mapping_fn=seat)
+    fit(model, make, {"on_episode_end": on_end})
+    assert seen == [5] * 4
