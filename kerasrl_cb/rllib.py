@@ -23,7 +23,7 @@ class RLModuleSpec:
     """`Algorithm.add_module` takes a policy as the description of another."""
 
     @staticmethod
-    def from_module(module: Item) -> Item:
+    def from_module[Item](module: Item) -> Item:
         return module
 
 

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -19,7 +19,6 @@ from tensorflow.types.experimental import ConcreteFunction
 
 from kerasrl_cb.compute.graphs import definitions_named_by_content
 
-_P = ParamSpec("_P")
 Gradients = Sequence[tf.Tensor | None]
 
 # What Python raises for a name that is gone, or that takes other arguments now.
@@ -222,17 +221,17 @@ def exempt_package_from_autograph() -> None:
         config.CONVERSION_RULES += (config.DoNotConvert("kerasrl_cb"),)
 
 
-def with_autograph[Result](function: Callable[_P, Result]) -> Callable[_P, Result]:
+def with_autograph[**P, Result](function: Callable[P, Result]) -> Callable[P, Result]:
     """Lets a user's traced code branch on tensors."""
 
     @functools.wraps(function)
-    def converted(*args: _P.args, **kwargs: _P.kwargs) -> Result:
+    def converted(*args: P.args, **kwargs: P.kwargs) -> Result:
         return _as_graph_code(function)(*args, **kwargs)
 
     return tf.autograph.experimental.do_not_convert(converted)
 
 
-def _as_graph_code[Result](function: Callable[_P, Result]) -> Callable[_P, Result]:
+def _as_graph_code[**P, Result](function: Callable[P, Result]) -> Callable[P, Result]:
     if tf.executing_eagerly():
         return function
     exempt_package_from_autograph()

@@ -20,7 +20,7 @@ def cloning_loss(policy: Objective, batch: Inputs) -> tuple[tf.Tensor, Stats]:
     return -batch.mean(policy.action_distribution(batch).log_prob(batch["actions"])), {}
 
 
-def clones_recorded_data(compute_loss: Method) -> Method:
+def clones_recorded_data[Method: Callable[..., object]](compute_loss: Method) -> Method:
     """Marks a loss that needs the policy's own rows. On recorded ones, cloning takes its place."""
     _ON_POLICY_LOSSES.add(compute_loss)
     return compute_loss

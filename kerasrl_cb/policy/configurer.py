@@ -156,6 +156,8 @@ class Configurer:
                 f"`{name}` is a part of every policy. Change settings with `policy.configure`, and "
                 "give your own attribute another name."
             )
+        if name == "global_timestep":
+            raise AttributeError('Call `policy.on_global_var_update({"timestep": t})`.')
         if name == "optimizer" and not self._may_replace_optimizer:
             raise AttributeError("Call `policy.compile(optimizer)`, which also updates `lr`.")
         is_coefficient = policy.learner.coefficients.holds(vars(policy).get(name))

@@ -73,6 +73,7 @@ class MultiAgentPolicy(Trainable):
     """
 
     roster: TeamRoster
+    global_timestep = Trainable.timestep
 
     def __init__(
         self,

@@ -106,9 +106,11 @@ class Policy(Trainable, PolicyDefinition):
             super().__setattr__(name, value)
 
         def __getattr__(self, name: str) -> object:
-            # RLlib's names, which a subclass is free to use for something else.
+            # RLlib's second names, which stay out of autocomplete.
             if name == "model":
                 return self
+            if name == "global_timestep":
+                return self.timestep
             if name == "view_requirements":
                 return self.config[name]
             return object.__getattribute__(self, name)

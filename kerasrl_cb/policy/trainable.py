@@ -61,8 +61,6 @@ class Trainable(keras.Model):
         """Env steps over the policy's lifetime."""
         return self.run_state.clocks.timestep
 
-    global_timestep = timestep
-
     def fit(
         self,
         env: object,

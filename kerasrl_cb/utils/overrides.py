@@ -1,9 +1,11 @@
 """Whether a subclass, or an assignment, has replaced one of the package's methods."""
 
+from collections.abc import Callable
+
 _STOCK: set[object] = set()
 
 
-def stock(method: Method) -> Method:
+def stock[Method: Callable[..., object]](method: Method) -> Method:
     """Marks a method for which the package has a faster or another route, until it is replaced."""
     _STOCK.add(method)
     return method

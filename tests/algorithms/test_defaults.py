@@ -125,14 +125,19 @@ def test_ppo_starts_with_less_noise_the_more_actions_there_are(size, log_std):
 def test_ppo_brakes_a_rate_that_is_too_high_and_keeps_the_setting(tmp_path):
     def run(**settings):
         policy = small_ppo(
-            lr=0.5, num_sgd_iter=4, kl_coeff=0, rollout_fragment_length=64, **settings
+            lr=0.1,
+            kl_target=0.002,
+            num_sgd_iter=4,
+            kl_coeff=0,
+            rollout_fragment_length=64,
+            **settings,
         )
         env = functools.partial(AnySpaces, SCALAR, SCALAR)
         return policy, fit(policy, env, epochs=3, steps_per_epoch=640).history
 
     (policy, braked), (_, free) = run(), run(adaptive_lr=False)
-    assert braked["kl"][-1] < 0.06 < free["kl"][-1] and "lr_share" not in free
-    assert braked["cur_lr"] == pytest.approx([0.5] * 3) and braked["lr_share"][-1] < 0.5
+    assert braked["kl"][-1] < 0.008 < free["kl"][-1] and "lr_share" not in free
+    assert braked["cur_lr"] == pytest.approx([0.1] * 3) and braked["lr_share"][-1] < 0.5
     assert reloaded(policy, tmp_path).run_state.rate_share == policy.run_state.rate_share < 0.5
 
 
@@ -146,7 +151,7 @@ def test_recorded_rows_are_single_steps_unless_n_step_is_given():
     }
     data |= {"terminateds": steps[:, 0] == 39, "eps_id": np.zeros(40, int), "t": np.arange(40)}
     longest = []
-    for policy in (small_dqn(), small_dqn(n_step=3)):
+    for policy in (without_xla(rl.DQN(seed=0)), small_dqn(n_step=3)):
         fit(policy, data, (seen := TrainBatches()).callback, steps_per_epoch=None, num_envs=None)
         longest.append((seen.joined()["new_obs"] - seen.joined()["obs"]).max())
     assert longest == [1, 3]

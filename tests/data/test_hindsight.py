@@ -43,7 +43,7 @@ def test_goals_come_from_the_episodes_future_and_rewards_follow(env, num_envs, s
 
 def test_a_resumed_run_relabels_its_old_rows_by_their_infos(tmp_path):
     for epochs in (1, 2):
-        policy, seen = make(n_step=2), TrainBatches()
+        policy, seen = make(n_step=2, train_batch_size=256), TrainBatches()
         fit(
             policy,
             OneRowWalk,
@@ -52,7 +52,7 @@ def test_a_resumed_run_relabels_its_old_rows_by_their_infos(tmp_path):
             epochs=epochs,
             steps_per_epoch=160,
         )
-    Walk.check_relabelled(seen[0], 2)
+    Walk.check_relabelled(rl.SampleBatch.concat_samples(seen[:12]), 2)
     policy.configure(n_step=3, replay_capacity=70)
     Walk.check_relabelled(policy.replay_buffer.sample(3000), 3)
     fit(loaded := reloaded(policy, tmp_path), Walk, steps_per_epoch=64)

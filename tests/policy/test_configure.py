@@ -187,7 +187,7 @@ def test_an_optimizers_rate_becomes_the_setting():
 
 @pytest.mark.parametrize("length", [1, 2, 6, 10])
 def test_the_ratio_of_updates_to_steps_holds_for_any_round(length):
-    policy = small_dqn(rollout_fragment_length=length)
+    policy = small_dqn(rollout_fragment_length=length, n_step=1)
     fit(policy, Counter, steps_per_epoch=60)
     assert int(policy.optimizer.iterations) == 15
 

@@ -262,6 +262,8 @@ def test_a_runner_that_differs_from_tensorflow_is_not_trusted(tmp_path, monkeypa
     batch = sample(policy, env)
     learned = policy.action_distribution(batch).log_prob(batch["actions"])
     np.testing.assert_allclose(batch["action_logp"], learned, atol=1e-3)
+    falling = np.linspace([1.0] * 3, 0.5, 8).T
+    policy.policy_network.torso.hidden[0].set_weights([falling, np.zeros(8)])
     policy.policy_network.head.set_weights([np.eye(8, 4), np.arange(4.0)])
     with pytest.raises(ValueError, match="would act differently in litert"):
         policy.export(tmp_path / "policy.tflite", "litert")

@@ -80,7 +80,7 @@ def test_a_schedule():
 
 
 def test_the_kl_coefficient():
-    policy = rl.PPO(**SPACES)
+    policy = rl.PPO(kl_target=0.01, **SPACES)
     assert [policy.update_kl(kl) for kl in (0.021, 0.02, 0.005, np.nan, 0.004)] == pytest.approx(
         [0.3, 0.3, 0.3, 0.3, 0.15]
     )
@@ -128,6 +128,7 @@ def test_the_target_period_is_in_env_steps(num_envs):
             hidden_units=[4],
             learning_starts=0,
             target_network_update_freq=40,
+            rollout_fragment_length=4,
             n_step=1,
             lr_schedule=None,
         )
@@ -234,7 +235,7 @@ def test_fused_adam_takes_the_steps_of_keras_adam():
         (rl.PPO, {"activation": "rellu"}, "activation"),
         (rl.PPO, {"lr_schedule": [(5, 1), (1, 0)]}, "must not fall"),
         (rl.PG, {"batch_mode": "truncate_episodes"}, "A2C and PPO"),
-        (rl.DQN, {"use_lstm": True}, "no setting `use_lstm`.*PPO"),
+        (rl.DQN, {"clip_param": 0.1}, "no setting `clip_param`.*PPO"),
     ],
 )
 def test_a_bad_setting_is_named(cls, settings, message):

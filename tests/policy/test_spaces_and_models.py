@@ -185,7 +185,9 @@ def noisy_encoder():
 
 
 def test_layers_that_act_differently_in_training():
-    policy = small_off_policy(rl.DQN, encoder=noisy_encoder(), target_network_update_freq=10**6)
+    policy = small_off_policy(
+        rl.DQN, encoder=noisy_encoder(), target_network_update_freq=10**6, rollout_fragment_length=4
+    )
     seen = TrainBatches()
     assert fit(policy, Counter, seen.callback).history["loss"][0] > 700
     online, target = (network.torso.encoder.layers[1] for network in policy.target_pairs()[0])

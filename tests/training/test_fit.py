@@ -58,7 +58,7 @@ def test_epochs_is_the_last_epochs_number():
 def test_fit_and_algorithm_have_the_same_defaults():
     shown = inspect.signature(rl.Policy.fit).parameters
     defaults = {field.name: field.default for field in dataclasses.fields(RunSettings)}
-    assert {name: shown[name].default for name in defaults} == defaults | {"epochs": 1}
+    assert {name: shown[name].default for name in defaults} == defaults
 
 
 def test_algorithm_fires_keras_hooks_too_and_stops_once():
