@@ -99,11 +99,11 @@ TASKS |= {
 }
 # Each beside the same without its feature.
 _FEATURES = {
-    "dqn-bits": (Task("DQN", BITS, 40_000, "0.95", {"gamma": 0.9}), "hindsight"),
+    "dqn-bits": (Task("DQN", BITS, 20_000, "0.95", {"gamma": 0.9}), "hindsight"),
     "sac-maze": (Task("SAC", MAZE, 20_000, "0.9"), "hindsight"),
-    "dqn-no-velocities": (Task("DQN", NO_VELOCITIES, 60_000, "450"), "use_lstm"),
-    "sac-no-velocity": (Task("SAC", NO_SPIN, 10_000, "−250"), "use_lstm"),
-    "dqn-repeat": (Task("DQN", REPEAT, 30_000, "ahead of none", {"gamma": 0.5}), "use_lstm"),
+    "dqn-no-velocities": (Task("DQN", NO_VELOCITIES, 50_000, "450"), "use_lstm"),
+    "sac-no-velocity": (Task("SAC", NO_SPIN, 8_000, "−250"), "use_lstm"),
+    "dqn-repeat": (Task("DQN", REPEAT, 15_000, "ahead of none", {"gamma": 0.5}), "use_lstm"),
     "ppo-spread": (Task("PPO", SPREAD, 500_000, "the plain critic's"), "centralized_critic"),
 }
 for _name, (_task, _feature) in _FEATURES.items():

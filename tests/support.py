@@ -26,13 +26,8 @@ def small_ppo(cls=rl.PPO, **settings):
 
 def small_dqn(cls=rl.DQN, **settings):
     defaults = {"hidden_units": [8], "learning_starts": 0, "train_batch_size": 8, "seed": 0}
-    return without_xla(
-        cls(
-            **defaults
-            | {"replay_capacity": 500, "n_step": 1, "rollout_fragment_length": 4}
-            | settings
-        )
-    )
+    defaults |= {"replay_capacity": 500, "n_step": 1, "rollout_fragment_length": 4}
+    return without_xla(cls(**defaults | settings))
 
 
 def reloaded(model, folder):

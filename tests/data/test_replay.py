@@ -55,7 +55,9 @@ def test_windows_cross_fragments_but_not_episodes(lengths, n_step, fragment, pri
 @pytest.mark.parametrize("env", [Counter, Lifetimes])
 def test_a_ring_wrapped_twice_keeps_true_transitions(env):
     seen = TrainBatches()
-    fit(small_dqn(replay_capacity=37), env, seen.callback, steps_per_epoch=120, num_envs=3)
+    fit(
+        small_dqn(replay_capacity=37, n_step=1), env, seen.callback, steps_per_epoch=120, num_envs=3
+    )
     np.testing.assert_array_equal(seen.joined()["new_obs"], seen.joined()["obs"] + 1)
 
 

@@ -186,7 +186,11 @@ def noisy_encoder():
 
 def test_layers_that_act_differently_in_training():
     policy = small_off_policy(
-        rl.DQN, encoder=noisy_encoder(), target_network_update_freq=10**6, rollout_fragment_length=4
+        rl.DQN,
+        encoder=noisy_encoder(),
+        target_network_update_freq=10**6,
+        rollout_fragment_length=4,
+        normalize_rewards=False,
     )
     seen = TrainBatches()
     assert fit(policy, Counter, seen.callback).history["loss"][0] > 700

@@ -94,7 +94,7 @@ def test_replay_windows_streams_and_callback_state_come_back(tmp_path):
             )
         }
         re3 = rl.callbacks.RE3UpdateCallbacks(k_nn=2)
-        return rl.Algorithm(policy, "CartPole-v1", callbacks=[re3, total], steps_per_epoch=60)
+        return rl.Algorithm(policy, "CartPole-v1", callbacks=[re3, total], steps_per_epoch=64)
 
     with open_run() as first, open_run() as second:
         first.train()
@@ -104,7 +104,7 @@ def test_replay_windows_streams_and_callback_state_come_back(tmp_path):
             run.restore(str(tmp_path))
             results.append(run.train())
     assert same_weights(first.model, second.model)
-    assert len(second.model.replay_buffer) == 120
+    assert len(second.model.replay_buffer) == 128
     assert results[0]["hist_stats"] == results[1]["hist_stats"]
     assert (
         results[1]["env_runners"]["n"]

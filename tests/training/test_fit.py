@@ -31,7 +31,8 @@ def test_fit_learns_from_what_one_long_lived_dataset_yields(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "make", [small_ppo, lambda: without_xla(rl.DQN(learning_starts=8, seed=0))]
+    "make",
+    [small_ppo, lambda: without_xla(rl.DQN(learning_starts=8, rollout_fragment_length=10, seed=0))],
 )
 def test_fit_in_a_loop_goes_on_with_new_episodes_and_no_new_trace(make):
     policy, firsts, traces = make(), [], []
