@@ -24,22 +24,27 @@ def on_all_cores(function: Callable[..., None], jobs: list[tuple[Any, ...]]) -> 
         list(pool.map(lambda job: function(*job), jobs))
 
 
-def peer_python() -> str:
-    """The peers get a virtual environment of their own, made on first use."""
-    python, stamp = PEER_ENVIRONMENT / "bin" / "python", PEER_ENVIRONMENT / "installed"
+def peer_python(suffix: str) -> str:
+    """The peers of `peers<suffix>.txt` get their own virtual environment, made on first use."""
+    folder = Path(f"{PEER_ENVIRONMENT}{suffix}")
+    python, stamp = folder / "bin" / "python", folder / "installed"
     if not stamp.exists():
-        venv.create(PEER_ENVIRONMENT, with_pip=True)
-        packages = ["-r", str(ROOT / "benchmarks" / "peers.txt")]
+        venv.create(folder, with_pip=True)
+        packages = ["-r", str(ROOT / "benchmarks" / f"peers{suffix}.txt")]
         subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         stamp.touch()
     return str(python)
 
 
 def run_module(
-    module: str, *arguments: Any, peer: bool = False, variables: dict[str, str] | None = None
+    module: str,
+    *arguments: Any,
+    peer: bool = False,
+    suffix: str = "",
+    variables: dict[str, str] | None = None,
 ) -> Any:
     """Runs a module in a new process, and returns the JSON on its last line of output."""
-    command = [peer_python() if peer else sys.executable, "-m", module, *map(str, arguments)]
+    command = [peer_python(suffix) if peer else sys.executable, "-m", module, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {})
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if done.returncode:

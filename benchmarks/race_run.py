@@ -1,6 +1,7 @@
-"""Runs one entry of a race, and prints its result. Arguments: race, entry, seed, most seconds."""
+"""Runs one entry of a race. Arguments: race, entry, seed, most seconds, core."""
 
 import json
+import os
 import sys
 from typing import Any
 
@@ -92,6 +93,7 @@ def run_peer(race: Race, entry: str, seed: int, limit: float) -> Judge:
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, {int(sys.argv[5])})
     chosen, entered = RACES[sys.argv[1]], sys.argv[2]
     options = int(sys.argv[3]), float(sys.argv[4])
     ran = run_ours(chosen, *options) if entered == "ours" else run_peer(chosen, entered, *options)

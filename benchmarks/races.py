@@ -25,9 +25,9 @@ class Race:
 _SAC_PEERS = ("sbx SAC ours", "sbx TQC ours", "sbx SAC defaults", "sbx SAC zoo")
 _DQN_PEERS = ("sbx DQN ours", "sb3 DQN ours", "sbx DQN zoo", "sb3 DQN zoo", "sbx DQN defaults")
 RACES = {
-    "sac-pendulum": Race("SAC", "Pendulum-v1", -200, 400, _SAC_PEERS),
-    "sac-halfcheetah": Race("SAC", "HalfCheetah-v5", 3500, 2000, _SAC_PEERS),
     "sac-hopper": Race("SAC", "Hopper-v5", 2000, 2000, _SAC_PEERS),
+    "sac-halfcheetah": Race("SAC", "HalfCheetah-v5", 3500, 2000, _SAC_PEERS),
+    "sac-pendulum": Race("SAC", "Pendulum-v1", -200, 400, _SAC_PEERS),
     "dqn-lunarlander": Race("DQN", "LunarLander-v3", 150, 4000, _DQN_PEERS),
 }
 

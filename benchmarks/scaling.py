@@ -101,6 +101,25 @@ def predict(size: int) -> Iterator[Callable[[], Any]]:
     yield lambda: policy.predict(observations)
 
 
+@case("DQN's `predict` with every output, by rows", 10_000)
+def outputs(size: int) -> Iterator[Callable[[], Any]]:
+    policy, observations = rl.DQN(**SPACES), transitions(size)["obs"]
+    names = ["actions", "probabilities", "action_logp", "q_values", "value"]
+    yield lambda: policy.predict(observations, outputs=names)
+
+
+@case("`compute_log_likelihoods`, by rows", 10_000)
+def likelihoods(size: int) -> Iterator[Callable[[], Any]]:
+    policy, batch = rl.PPO(**SPACES), transitions(size)
+    yield lambda: policy.compute_log_likelihoods(batch["actions"], batch["obs"])
+
+
+@case("A seeded, exploring `evaluate` on CartPole, by episodes", 30)
+def seeded(size: int) -> Iterator[Callable[[], Any]]:
+    policy = rl.PPO(seed=0)
+    yield lambda: policy.evaluate("CartPole-v1", num_episodes=size, seed=0, explore=True)
+
+
 @case("`compute_actions`, by rows", 10)
 def compute_actions(size: int) -> Iterator[Callable[[], Any]]:
     policy, observations = rl.PPO(**SPACES), transitions(size)["obs"]

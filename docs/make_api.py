@@ -23,7 +23,7 @@ ALGORITHMS = [
 SECTIONS = {
     "Writing an algorithm": ("policy.mixins", "learning", "networks", "utils"),
     "Policies": ("policy", "algorithms", "training.algorithm"),
-    "Data": ("data", "sampling.sample_collector"),
+    "Data": ("data", "evaluation", "sampling.sample_collector"),
     "Callbacks": ("",),
 }
 

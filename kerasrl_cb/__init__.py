@@ -5,7 +5,9 @@ import sys
 from kerasrl_cb import callbacks, rllib
 from kerasrl_cb.algorithms.a2c import A2C
 from kerasrl_cb.algorithms.bc import BC
+from kerasrl_cb.algorithms.cql import CQL
 from kerasrl_cb.algorithms.dqn import DQN
+from kerasrl_cb.algorithms.iql import IQL
 from kerasrl_cb.algorithms.pg import PG
 from kerasrl_cb.algorithms.ppo import PPO
 from kerasrl_cb.algorithms.random_policy import RandomPolicy
@@ -17,9 +19,12 @@ from kerasrl_cb.data.recordings import load_samples
 from kerasrl_cb.data.replay import ReplayBuffer
 from kerasrl_cb.data.returns import compute_advantages
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, Postprocessing, SampleBatch
+from kerasrl_cb.data.splitting import split_by_episode
+from kerasrl_cb.data.tables import load_table
 from kerasrl_cb.data.views import ViewRequirement
 from kerasrl_cb.envs.atari import make_atari
 from kerasrl_cb.envs.base import BaseEnv, EnvContext
+from kerasrl_cb.evaluation.fitted_q import fitted_q_evaluation
 from kerasrl_cb.learning import schedules
 from kerasrl_cb.networks.distributions import Distribution
 from kerasrl_cb.networks.inputs import Inputs
@@ -42,8 +47,10 @@ sys.modules[f"{__name__}.schedules"] = schedules
 __all__ = [
     "A2C",
     "BC",
+    "CQL",
     "DEFAULT_POLICY_ID",
     "DQN",
+    "IQL",
     "PG",
     "PPO",
     "SAC",
@@ -72,10 +79,13 @@ __all__ = [
     "ViewRequirement",
     "callbacks",
     "compute_advantages",
+    "fitted_q_evaluation",
     "load_samples",
+    "load_table",
     "make_atari",
     "mixins",
     "plot_history",
     "rllib",
     "schedules",
+    "split_by_episode",
 ]

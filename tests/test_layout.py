@@ -20,6 +20,7 @@ ORDER = [
     "training",
     "policy",
     "algorithms",
+    "evaluation",
 ]
 PACKAGE = ROOT / "kerasrl_cb"
 

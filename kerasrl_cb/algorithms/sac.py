@@ -11,7 +11,7 @@ from kerasrl_cb.learning.critics import QUANTILE_SETTINGS
 from kerasrl_cb.learning.protocols import Columns, Stats
 from kerasrl_cb.networks.distributions import Categorical, Distribution
 from kerasrl_cb.networks.exploration import SquashedGaussian
-from kerasrl_cb.networks.inputs import Inputs, one_hot
+from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.twin_critics import (
     TwinCriticPolicy,
     climbing,
@@ -50,10 +50,6 @@ class SAC(TwinCriticPolicy):
             optional(number(-math.inf)),
         ),
     }
-
-    @property
-    def _is_discrete(self) -> bool:
-        return isinstance(self.action_layout.space, spaces.Discrete)
 
     def _check_spaces(self, observations: Layout, actions: Layout) -> None:
         if not isinstance(actions.space, spaces.Discrete):
@@ -111,12 +107,9 @@ class SAC(TwinCriticPolicy):
                 choice.probs * tf.stop_gradient(q_values), axis=-1
             ), choice.entropy()
 
-        estimates = self._estimates(self.critics, batch)
-        taken = one_hot(tf.cast(batch["actions"], tf.int32), self.action_size)
         next_q, next_entropy = expected(batch.following, self._next_q(batch))
-        q = [tf.reduce_sum(values * taken, axis=-1) for values in estimates]
-        actor_terms = expected(batch, self._critic.for_actor(*estimates))
-        return q, next_q + alpha * next_entropy, *actor_terms
+        actor_terms = expected(batch, self._critic.for_actor(*self._estimates(self.critics, batch)))
+        return self._recorded_q(batch), next_q + alpha * next_entropy, *actor_terms
 
     def _target_entropy(self, batch: Inputs) -> float | tf.Tensor:
         if self.config["target_entropy"] is not None:

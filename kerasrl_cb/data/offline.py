@@ -1,5 +1,6 @@
 """Recorded data of every accepted kind, as a stream of `SampleBatch`es."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,8 +10,10 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from kerasrl_cb.data.frames import is_frame
 from kerasrl_cb.data.recordings import Recording
 from kerasrl_cb.data.sample_batch import SampleBatch
+from kerasrl_cb.data.table import Table
 from kerasrl_cb.spaces.layout import MASK_KEY, Layout
 from kerasrl_cb.spaces.masks import flat_mask
 from kerasrl_cb.spaces.scaled_box import ScaledBox
@@ -26,8 +29,18 @@ def _is_minari(data: object) -> bool:
     return hasattr(data, "iterate_episodes")
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class EpisodeSelection:
+    """Some episodes of data that streams."""
+
+    data: object
+    ids: np.ndarray
+
+
 def is_recorded_data(data: object) -> bool:
-    kinds = (tf.data.Dataset, Mapping, tuple, list, np.ndarray, os.PathLike)
+    kinds = (tf.data.Dataset, Mapping, tuple, list, np.ndarray, os.PathLike, EpisodeSelection)
+    if is_frame(data):
+        raise TypeError("Say what the frame's columns are: `rl.load_table(frame, ...)`.")
     return isinstance(data, kinds) or _is_minari(data)
 
 
@@ -136,13 +149,17 @@ class RecordedData:
 
     Args:
         data: arrays, a dataset, a recorder's folder or a Minari dataset.
-        known_spaces: the policy's spaces, if it has any yet.
+        known_spaces: the policy's spaces, as far as it has any yet.
+
+    Attributes:
+        rows: all of them, if they are in memory.
     """
 
     def __init__(self, data: Any, known_spaces: tuple[spaces.Space | None, ...] | None) -> None:
         self.spaces: tuple[spaces.Space, ...] | None = None
         self.is_endless = False
         self.count: int | None = None
+        self.rows: SampleBatch | None = None
         self._read: Callable[[Generator], Iterable[SampleBatch]]
         recording = (
             Recording(Path(data))
@@ -151,6 +168,12 @@ class RecordedData:
         )
         if recording is not None:
             self._read, self.spaces = recording.batches, recording.spaces
+        elif isinstance(data, EpisodeSelection):
+            whole = RecordedData(data.data, known_spaces)
+            self.spaces = whole.spaces
+            self._read = lambda generator: (
+                rows.select(np.isin(rows["eps_id"], data.ids)) for rows in whole._read(generator)
+            )
         elif _is_minari(data):
             self._read = lambda generator: _minari_batches(data, generator)
             self.spaces = (data.observation_space, data.action_space)
@@ -162,7 +185,10 @@ class RecordedData:
                 SampleBatch(_as_columns(e)) for e in dataset.as_numpy_iterator()
             )
         else:
-            batch = SampleBatch(_as_columns(data))
+            batch = self.rows = SampleBatch(_as_columns(data))
+            if isinstance(data, Table):
+                batch = self.rows = data.in_spaces(*(known_spaces or (None, None)))
+                self.spaces = batch.spaces
             self._read, self.count = lambda _: [batch], batch.count
 
     def infer_spaces(self) -> tuple[spaces.Space, spaces.Space]:

@@ -186,6 +186,10 @@ class Torso(keras.Layer):
                 "Only a torso made with `takes_actions=True` takes actions, and it must."
             )
         features = self.features(inputs)
+        if actions is not None and len(actions.shape) == 3:
+            # Several actions for each row, whose results follow each other in blocks of rows.
+            features = tf.tile(features, [actions.shape[0], 1])
+            actions = tf.reshape(actions, [-1, actions.shape[2]])
         return (
             features
             if actions is None

@@ -16,6 +16,7 @@ from kerasrl_cb.compute.portable import unrolled
 from kerasrl_cb.compute.private_keras import all_layers
 from kerasrl_cb.compute.tracing import TRACING_LOCK, FlatFunction, variables_read_by
 from kerasrl_cb.policy.export_check import first_difference, trial_observations
+from kerasrl_cb.policy.export_names import OuterForm
 from kerasrl_cb.policy.serving import Serving
 from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.sampling.readings import reads_critics
@@ -23,7 +24,7 @@ from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.masks import mask_format
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.files import PathLike, publish_folder, replacing, scratch_beside
-from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like
 
 FORMATS = {"tf_saved_model": "", "litert": ".tflite", "onnx": ".onnx"}
 _CONVERTERS = {"litert": to_litert, "onnx": to_onnx}
@@ -61,20 +62,17 @@ def _frozen(
 class _Endpoints:
     """The functions that an export offers. Only the constructor reads the policy."""
 
-    def __init__(self, policy: ActingModel, wanted: tuple[str, ...] | None) -> None:
+    def __init__(self, policy: ActingModel, wanted: tuple[str, ...] | None, has_text: bool) -> None:
         self._wanted = wanted
         self._serving = Serving(policy, with_critic=reads_critics(wanted))
         self._noise_size = policy.builder.noise_size
-        self.observations, self._actions = policy.builder.visible, policy.action_layout
+        self._form = OuterForm(policy.builder.visible, policy.action_layout, has_text=has_text)
+        self.observations, self._actions = self._form.observations, policy.action_layout
         self.layers, variables = all_layers(policy), policy.variables
         acted = list(policy.action_runner.functions.values())
         seen = [columns["obs"] for compiled in acted for columns in compiled.seen_inputs()]
-        self.seen = [tree_map(lambda _, x: x, self.observations.tree, batch) for batch in seen]
-        self.specs: dict[str, Tree] = {
-            "observations": tree_map(
-                lambda f: tf.TensorSpec((None, *f.shape), f.dtype), self.observations.tree
-            )
-        }
+        self.seen = list(map(self._form.outward, seen))
+        self.specs: dict[str, Tree] = {"observations": self._form.specs()}
         if state := self._serving.initial_state:
             self.specs["state"] = [tf.TensorSpec((None, *part.shape)) for part in state]
         if self._serving.needs_prev_reward:
@@ -94,7 +92,10 @@ class _Endpoints:
         columns: dict[str, Tree] = {
             name: given[name] for name in ("prev_reward", "action_mask") if name in given
         }
-        columns |= {"obs": given["observations"], "state": tuple(given.get("state", ()))}
+        columns |= {
+            "obs": self._form.inward(given["observations"]),
+            "state": tuple(given.get("state", ())),
+        }
         if "seed" in given:
             seed = tf.concat([tf.reshape(given["seed"], [-1]), [0]], axis=0)[:2]
             shape = (tf.shape(tree_leaves(columns["obs"])[0])[0], self._noise_size)
@@ -102,8 +103,7 @@ class _Endpoints:
         result, state = self._serving.answer(columns, self._wanted)
         named = result if self._wanted else {"actions": result}
         if "actions" in named:
-            tree = self._actions.tree
-            named["actions"] = tree_map(lambda f, x: tf.cast(x, f.dtype), tree, named["actions"])
+            named["actions"] = self._form.actions(named["actions"])
         return named, list(state)
 
     def nested(self, specs: dict[str, Tree]) -> Callable[..., Tree]:
@@ -230,7 +230,7 @@ def export_policy(policy: ActingModel, filepath: PathLike, format: str, outputs:
     wanted = check_exportable(policy, outputs)
     path = Path(filepath).resolve()
     with TRACING_LOCK:
-        endpoints = _Endpoints(policy, wanted)
+        endpoints = _Endpoints(policy, wanted, has_text=format == "tf_saved_model")
         if format == "tf_saved_model":
             _write_saved_model(endpoints, path)
             return

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from kerasrl_cb.callbacks.binding import flatten_callbacks
 from kerasrl_cb.callbacks.keras_bridge import KerasHooks
+from kerasrl_cb.data.frames import as_labels, from_labels, has_names, is_frame, observations_in
 from kerasrl_cb.data.sample_batch import blank_rows
 from kerasrl_cb.envs.base import reward_array
 from kerasrl_cb.networks.distributions import MASKED_LOGIT
@@ -218,6 +219,8 @@ class Predictor:
         outputs: object,
     ) -> Tree:
         wanted = None if outputs is None else self._actor.checked_outputs(outputs)
+        if type(observations) is not np.ndarray:
+            observations = self._by_names(observations)
         # A critic's memory should see the privileged keys at every step that has them.
         informs_critics = reads_critics(wanted) or (
             state is not None and self._has_privileged_keys(observations)
@@ -231,7 +234,21 @@ class Predictor:
             batch_size if batch_size is None else arguments.positive_count("batch_size", batch_size)
         )
         result, state_out = self._answer(columns, wanted, size, callbacks, verbose)
+        if self._builder.actions.has_labels and "actions" in (wanted or ("actions",)):
+            named = result if wanted else {"actions": result}
+            named["actions"] = as_labels(self._builder.actions, named["actions"])
+            result = named if wanted else named["actions"]
         return result if state is None else (result, list(state_out))
+
+    def _by_names(self, observations: Tree) -> Tree:
+        """A frame, or for a policy that learned from a table also a dict of its columns."""
+        self._builder.require_built()
+        whole = self._builder.observations.space
+        if not (is_frame(observations) or (isinstance(observations, Mapping) and has_names(whole))):
+            return observations
+        keys = self._policy.config.get("privileged_keys", ())
+        is_whole = all(key in observations for key in keys)
+        return observations_in(observations, whole if is_whole else self._builder.visible.space)
 
     def log_likelihoods(
         self,
@@ -243,7 +260,8 @@ class Predictor:
         prev_rewards: ArrayLike | None,
     ) -> np.ndarray:
         wanted, layout = self._actor.checked_outputs("action_logp"), self._builder.actions
-        columns = self._acting_inputs(observations, action_mask)
+        columns = self._acting_inputs(self._by_names(observations), action_mask)
+        actions = from_labels(layout, actions) if layout.has_labels else actions
         if state is None or not len(state):
             self._require_no_memory("Pass it as `state_batches`")
         else:

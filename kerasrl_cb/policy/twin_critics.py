@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import cast
 
 import tensorflow as tf
+from gymnasium import spaces
 
 from kerasrl_cb.learning.critics import critic_kind
 from kerasrl_cb.learning.protocols import Stats
 from kerasrl_cb.networks.distributions import ActionDistribution, Distribution, masked
-from kerasrl_cb.networks.inputs import Inputs, join_features
+from kerasrl_cb.networks.inputs import Inputs, encode_actions, join_features
 from kerasrl_cb.networks.network import Network
 from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
 from kerasrl_cb.policy.policy import Policy
@@ -19,7 +20,18 @@ from kerasrl_cb.policy.settings import (
     NORMALIZED_RELU,
 )
 from kerasrl_cb.spaces.layout import Layout
+from kerasrl_cb.spaces.scaled_box import ScaledBox
 from kerasrl_cb.utils.trees import Tree, tree_leaves
+
+# Without fresh rows to correct them, values must move more slowly.
+OFFLINE_DEFAULTS = {
+    "lr": COMMON_SETTINGS["lr"].with_default(1e-3, for_other_networks=3e-4),
+    "train_batch_size": 256,
+    "n_step": 1,
+    "tau": 0.02,
+    "held_noise": 0.0,
+    "weight_averaging_steps": 100_000,
+}
 
 
 def require_bounded_boxes(algorithm: str, actions: Layout, others: str) -> None:
@@ -31,6 +43,14 @@ def require_bounded_boxes(algorithm: str, actions: Layout, others: str) -> None:
                 f"{algorithm} needs finite bounds, but {leaf.name} is {leaf.space}, with an "
                 "infinite bound. Bound the space, or use PPO."
             )
+
+
+def require_offline_actions(algorithm: str, actions: Layout) -> None:
+    """Actions that were scaled by their range in the data stay within it."""
+    if not isinstance(actions.space, spaces.Discrete | ScaledBox):
+        require_bounded_boxes(
+            algorithm, actions, "It serves one Discrete, or float Boxes; BC serves any."
+        )
 
 
 def climbing(values_of: Callable[[tf.Tensor], tf.Tensor], actions: tf.Tensor) -> tf.Tensor:
@@ -66,6 +86,10 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
         "normalize_observations": True,
         "normalize_rewards": True,
     }
+
+    @property
+    def _is_discrete(self) -> bool:
+        return isinstance(self.action_layout.space, spaces.Discrete)
 
     def _build_critics(self, outputs: int, takes_actions: bool) -> None:
         self._critic = critic_kind(self.config.get("num_quantiles"))
@@ -109,10 +133,15 @@ class TwinCriticPolicy(TargetNetworkMixin, LearningRateSchedule, Policy):
         value = tf.reduce_sum(chances * q_values, axis=1)
         return {"q_values": masked(q_values, inputs.action_mask), "value": value}
 
-    def _recorded_q(self, batch: Inputs) -> list[tf.Tensor]:
-        """Each critic's value of the continuous actions that were taken."""
-        actions = join_features(tree_leaves(batch["actions"]))
-        return [values[..., 0] for values in self._estimates(self.critics, batch, actions)]
+    def _recorded_q(self, batch: Inputs, critics: list[Network] | None = None) -> list[tf.Tensor]:
+        """Each critic's value of the actions as the env got them."""
+        taken = join_features(tree_leaves(encode_actions(self.action_layout, batch["actions"])))
+        if not self._critics_take_actions:
+            estimates = self._estimates(critics or self.critics, batch)
+            return [tf.reduce_sum(values * taken, axis=-1) for values in estimates]
+        # Unlike `clip_by_value`, this keeps a NaN, so that the update is skipped.
+        taken = tf.where(tf.abs(taken) > 1.0, tf.sign(taken), taken)
+        return [values[..., 0] for values in self._estimates(critics or self.critics, batch, taken)]
 
     def _critic_stats(self, batch: Inputs, q: list[tf.Tensor], next_values: tf.Tensor) -> Stats:
         targets, critic = self.td_targets(batch, next_values), self._critic

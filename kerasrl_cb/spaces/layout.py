@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from kerasrl_cb.spaces.entities import DEFAULT_MAX_ENTITIES, EntitySet, is_padded
+from kerasrl_cb.spaces.named import Labels, mean_the_same
 from kerasrl_cb.spaces.scaled_box import ScaledBox
 from kerasrl_cb.utils.trees import Path, Tree, tree_leaves, tree_like, tree_map
 
@@ -223,6 +224,7 @@ class Layout:
             raise ValueError(f"{error} {_remedy(space, role)}") from None
         self.leaves: list[Leaf] = tree_leaves(self.tree)
         self.row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self.leaves)
+        self.has_labels = any(isinstance(leaf.space, Labels) for leaf in self.leaves)
         self.is_flat = isinstance(self.tree, Leaf)
         self.has_mask = isinstance(self.tree, dict) and MASK_KEY in self.tree
 
@@ -296,6 +298,12 @@ class Layout:
         columns = map(Leaf.rows, self.leaves, tree_leaves(batch), strict=True)
         return [tree_like(self.tree, row) for row in zip(*columns, strict=True)]
 
+    @property
+    def log_scale(self) -> float:
+        """Added to a log-density over the Boxes' own units, it gives the one over ±1."""
+        radii = (leaf.center_and_radius[1] for leaf in self.leaves if leaf.is_box)
+        return float(sum(np.log(np.where(radius > 0, radius, 1.0)).sum() for radius in radii))
+
     def zeros(self, count: int) -> Tree:
         return tree_map(lambda leaf: np.zeros((count, *leaf.shape), leaf.dtype), self.tree)
 
@@ -322,6 +330,8 @@ class Layout:
         )
 
     def _leaf_fits(self, ours: Leaf, theirs: Leaf, loosely: bool) -> bool:
+        if not mean_the_same(ours.space, theirs.space):
+            return False
         if loosely and self.role == "action" and ours.shape == theirs.shape:
             is_within = (ours.low >= theirs.low).all() and (ours.high <= theirs.high).all()
             return theirs.is_box if ours.is_box else bool(is_within)

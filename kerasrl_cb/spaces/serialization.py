@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from kerasrl_cb.spaces.named import Columns, Labels
 from kerasrl_cb.spaces.scaled_box import ScaledBox
 
 _BOUNDED = ("bounded_below", "bounded_above")
@@ -34,6 +35,11 @@ def space_to_json(space: Any) -> dict[str, Any]:
             "item": space_to_json(space.feature_space),
             "stack": space.stack,
         }
+    if isinstance(space, Labels):
+        return {"type": "Labels", "labels": space.labels.tolist()}
+    if isinstance(space, Columns):
+        bounds = {side: _bound_to_json(getattr(space, side)) for side in ("low", "high")}
+        return {"type": "Columns", "names": space.names, **bounds}
     if isinstance(space, spaces.Discrete):
         # Older Gymnasium has no `dtype` argument here.
         dtype = {} if space.dtype == np.int64 else {"dtype": str(space.dtype)}
@@ -66,6 +72,12 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
             return spaces.Tuple([space_from_json(item) for item in data["items"]])
         case "Sequence":
             return spaces.Sequence(space_from_json(data["item"]), stack=data["stack"])
+        case "Labels":
+            return Labels(data["labels"])
+        case "Columns":
+            shape = (len(data["names"]),)
+            low, high = (_bound_from_json(data[side], shape, "float32") for side in ("low", "high"))
+            return Columns(data["names"], low, high)
         case "Discrete":
             return spaces.Discrete(**{key: data[key] for key in data.keys() - {"type"}})
         case "MultiBinary":

@@ -7,6 +7,7 @@ import numpy as np
 
 from kerasrl_cb.data.offline import RecordedData
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, SampleBatch
+from kerasrl_cb.data.table import Table
 from kerasrl_cb.envs.base import reward_array
 from kerasrl_cb.spaces.layout import Leaf
 from kerasrl_cb.spaces.masks import flat_mask
@@ -27,13 +28,15 @@ def lone_policy(model: TrainedModel) -> TrainedPolicy:
     return model.roster.policies[DEFAULT_POLICY_ID]
 
 
-def open_data(policy: TrainedPolicy, data: object) -> RecordedData:
+def open_data(policy: TrainedPolicy, data: object, *, needs_networks: bool = True) -> RecordedData:
     """Also builds the policy from the data, if need be."""
-    if not policy.learner.can_learn:
+    if needs_networks and not policy.learner.can_learn:
         raise ValueError("Recorded data needs a policy that has networks, such as `rl.BC`.")
     builder = policy.builder
-    recorded = RecordedData(data, builder.spaces if policy.built else None)
+    recorded = RecordedData(data, builder.spaces)
     if recorded.spaces:
+        # A table shows only the actions that were taken, and an env may have more.
+        policy.run_state.spaces_are_guessed |= isinstance(data, Table) and builder.spaces[1] is None
         builder.adapt_to(recorded.spaces[0], recorded.spaces[1], "The recorded data")
     elif not policy.built:
         pairs = zip(builder.spaces, recorded.infer_spaces(), strict=True)
