@@ -17,8 +17,7 @@ from benchmarks.offline_logs import ENVS, KINDS, LOGS, path_of
 
 UPDATES = 5000
 LEARNERS = ("ours BC", "ours IQL", "ours CQL", "d3rlpy IQL", "d3rlpy CQL")
-# The peer has no discrete IQL, and its CQL is too slow for several seeds.
-_SEEDS = {"ours": 3, "d3rlpy": 1}
+_TILTS = (0.0, 0.5, 0.6, 0.7, 1.0)
 
 
 def train(learner: str, *arguments: object, variables: dict[str, str] | None = None) -> dict:
@@ -28,8 +27,10 @@ def train(learner: str, *arguments: object, variables: dict[str, str] | None = N
 
 def scores(results: Results) -> None:
     def seeds(learner: str, env: str) -> range:
-        is_missing = learner == "d3rlpy IQL" and env == "CartPole-v1"
-        return range(FIRST_SEED, FIRST_SEED + (not is_missing) * _SEEDS[learner.split()[0]])
+        """The peer has no discrete IQL. It, and continuous CQL, are too slow for several seeds."""
+        is_slow = learner.startswith("d3rlpy") or (learner, env) == ("ours CQL", ENVS[1])
+        count = 0 if (learner, env) == ("d3rlpy IQL", ENVS[0]) else 1 if is_slow else 3
+        return range(FIRST_SEED, FIRST_SEED + count)
 
     def run(learner: str, env: str, kind: str, seed: int) -> None:
         if (key := f"{learner} {env} {kind} {seed}") not in results:
@@ -70,30 +71,25 @@ def speed(results: Results) -> None:
 
 
 def estimates(results: Results) -> None:
-    """Of the policies that the whole run on CartPole went through."""
+    """From the whole run on CartPole: of an early policy, tilted more and more to one side."""
     import keras
 
     import kerasrl_cb as rl
 
     data, rows = dict(np.load(path_of(ENVS[0], KINDS[1]))), []
-    teacher = keras.models.load_model(LOGS / f"{ENVS[0]} 01.keras")
-    untrained = rl.PPO(
-        observation_space=teacher.observation_space, action_space=teacher.action_space, seed=0
-    )
-    later = (keras.models.load_model(LOGS / f"{ENVS[0]} {epoch:02}.keras") for epoch in (2, 4, 20))
-    for policy in (untrained, teacher, *later):
+    for tilt in _TILTS:
+        policy = keras.models.load_model(LOGS / f"{ENVS[0]} 02.keras")
+        policy.policy_network.head.bias.assign_add([tilt, 0.0])
         lengths = policy.evaluate(ENVS[0], num_episodes=200, seed=0, per_episode=True)[
             "episode_lengths"
         ]
         truth = statistics.fmean(100 * (1 - 0.99**length) for length in lengths)
         found = rl.fitted_q_evaluation(policy, data)
         figures = (truth, *(found[name] for name in ("value", "low", "high")))
-        rows.append(
-            [f"{policy.timestep:,}", *(f"{x:.1f}" for x in figures), f"{found['stray_chance']:.0%}"]
-        )
+        rows.append([f"{tilt:g}", *(f"{x:.1f}" for x in figures), f"{found['stray_chance']:.0%}"])
     write_table(
         "offline-estimates",
-        ["Steps trained", "True value", "Estimate", "Low", "High", "Stray chance"],
+        ["Tilt", "True value", "Estimate", "Low", "High", "Stray chance"],
         rows,
     )
 

@@ -31,7 +31,7 @@ def _write(env: str, kind: str, batches: list) -> float:
 
 
 def record(env: str) -> dict[str, float]:
-    """Also saves the policy after each epoch, for fitted Q evaluation to judge."""
+    """Also saves the policy after its second epoch, for fitted Q evaluation to judge."""
     import kerasrl_cb as rl
 
     LOGS.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,8 @@ def record(env: str) -> dict[str, float]:
     policy, whole, returns = getattr(rl, name)(seed=0, held_noise=0), [], {}
 
     def after_epoch(algorithm: rl.Algorithm) -> None:
-        policy.save(LOGS / f"{env} {algorithm.iteration:02}.keras")
+        if algorithm.iteration == 2:
+            policy.save(LOGS / f"{env} 02.keras")
         if not returns and policy.evaluate(env, explore=True)["episode_return_mean"] > half:
             copy = policy.from_config(policy.get_config())
             copy.set_state(policy.get_state())

@@ -100,14 +100,14 @@ class BaseEnv(Advising):
         first = self.outermost[0]
         return first.unwrapped if isinstance(first, gym.vector.VectorEnv) else VectorView(self.envs)
 
-    def render(self) -> tuple[Any, ...]:
+    def render(self) -> tuple[object, ...]:
         """A frame from each copy."""
         return self.unwrapped.render()
 
-    def call(self, name: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[object, ...]:
         return self.unwrapped.call(name, *args, **kwargs)
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
+    def get_attr(self, name: str) -> tuple[object, ...]:
         return self.unwrapped.get_attr(name)
 
     def set_attr(self, name: str, values: object) -> None:

@@ -22,6 +22,7 @@ from kerasrl_cb.remote.worker import (
 )
 from kerasrl_cb.sampling.options import RoundShape, Trial, WorkerOptions
 from kerasrl_cb.sampling.run_config import RunConfig
+from kerasrl_cb.sampling.worker import RolloutWorker
 from kerasrl_cb.sampling.worker_aliases import WorkerGroup
 from kerasrl_cb.sampling.worker_set import WorkerSet
 
@@ -190,7 +191,7 @@ class RayWorkerSet(WorkerSet):
 
     def _call_on_remote(
         self,
-        function: Callable[[Any], Any],
+        function: Callable[[RolloutWorker], object],
         ids: Collection[int] | None,
         options: bytes | None = None,
     ) -> list[Any]:

@@ -1,7 +1,7 @@
 """RLlib's further names on an episode."""
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kerasrl_cb.envs.base import AGENT_ID
 from kerasrl_cb.utils.aliases import Advising
@@ -71,5 +71,5 @@ class EpisodeAliases(Advising):
         """Appends to a list that lasts as long as the episode."""
         vars(self).setdefault(_TEMPORARY, {}).setdefault(key, []).append(data)
 
-    def get_temporary_timestep_data(self, key: str) -> list[Any]:
+    def get_temporary_timestep_data(self, key: str) -> list[object]:
         return vars(self).get(_TEMPORARY, {}).get(key, [])

@@ -97,7 +97,7 @@ class RunConfig(MutableMapping[str, Any]):
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             if name.startswith("_") and name not in _DERIVED:
                 raise AttributeError(
                     f"`{name}` is private to RLlib. `dict(config)` shows what is here."

@@ -8,9 +8,10 @@ import numpy as np
 
 from kerasrl_cb.callbacks.metrics_logger import MetricsLogger
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID
-from kerasrl_cb.envs.base import BaseEnv, EnvContext
+from kerasrl_cb.envs.base import BaseEnv, Env, EnvContext
 from kerasrl_cb.sampling.protocols import ActingModel, PolicyHolder
 from kerasrl_cb.utils.aliases import Advising
+from kerasrl_cb.utils.archive import Json
 from kerasrl_cb.utils.arguments import suggestion
 
 if TYPE_CHECKING:
@@ -30,10 +31,10 @@ def find_policy[Member](policy_map: Mapping[str, Member], policy_id: str) -> Mem
 class Modules(dict[str, ActingModel]):
     """Policies by id, where RLlib has a `MultiRLModule`."""
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Json]:
         return {key: policy.get_state() for key, policy in self.items() if policy.built}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Mapping[str, Json]) -> None:
         for key, own in state.items():
             find_policy(self, key).set_state(own)
 
@@ -121,21 +122,23 @@ class WorkerAliases(Advising):
         self.model.roster.set_trained(is_policy_to_train)
 
     def for_policy[Result](
-        self, func: Callable[[Any], Result], policy_id: str = DEFAULT_POLICY_ID
+        self, func: Callable[[ActingModel], Result], policy_id: str = DEFAULT_POLICY_ID
     ) -> Result:
         return func(self.get_policy(policy_id))
 
-    def foreach_policy[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
+    def foreach_policy[Result](self, func: Callable[[ActingModel, str], Result]) -> list[Result]:
         return [func(policy, policy_id) for policy_id, policy in self.policy_map.items()]
 
-    def foreach_policy_to_train[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
+    def foreach_policy_to_train[Result](
+        self, func: Callable[[ActingModel, str], Result]
+    ) -> list[Result]:
         return [func(policy, key) for key, policy in self.model.roster.trained().items()]
 
-    def foreach_env[Result](self, func: Callable[[Any], Result]) -> list[Result]:
+    def foreach_env[Result](self, func: Callable[[Env], Result]) -> list[Result]:
         return self.foreach_env_with_context(lambda env, _: func(env))
 
     def foreach_env_with_context[Result](
-        self, func: Callable[[Any, EnvContext], Result]
+        self, func: Callable[[Env, EnvContext], Result]
     ) -> list[Result]:
         envs = self.base_env.envs if self.base_env else ()
         return [func(env, self.env_context.for_copy(index)) for index, env in enumerate(envs)]
@@ -200,24 +203,26 @@ class WorkerGroup(Advising):
     foreach_env_runner = foreach_worker
 
     def foreach_worker_with_id[Result](
-        self, func: Callable[[int, Any], Result], **options: Any
+        self, func: "Callable[[int, RolloutWorker], Result]", **options: Any
     ) -> list[Result]:
         return self.foreach_worker(lambda worker: func(worker.worker_index, worker), **options)
 
-    def foreach_env[Result](self, func: Callable[[Any], Result]) -> list[list[Result]]:
+    def foreach_env[Result](self, func: Callable[[Env], Result]) -> list[list[Result]]:
         """A list of results per worker."""
         return self.foreach_worker(lambda worker: worker.foreach_env(func))
 
     def foreach_env_with_context[Result](
-        self, func: Callable[[Any, EnvContext], Result]
+        self, func: Callable[[Env, EnvContext], Result]
     ) -> list[list[Result]]:
         return self.foreach_worker(lambda worker: worker.foreach_env_with_context(func))
 
-    def foreach_policy[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
+    def foreach_policy[Result](self, func: Callable[[ActingModel, str], Result]) -> list[Result]:
         results = self.foreach_worker(lambda worker: worker.foreach_policy(func))
         return [result for own in results for result in own]
 
-    def foreach_policy_to_train[Result](self, func: Callable[[Any, str], Result]) -> list[Result]:
+    def foreach_policy_to_train[Result](
+        self, func: Callable[[ActingModel, str], Result]
+    ) -> list[Result]:
         results = self.foreach_worker(lambda worker: worker.foreach_policy_to_train(func))
         return [result for own in results for result in own]
 

@@ -43,7 +43,7 @@ class WorkerSet(WorkerGroup):
         return []
 
     def _call_on_remote(
-        self, function: Callable[[Any], Any], ids: Collection[int] | None
+        self, function: Callable[[RolloutWorker], object], ids: Collection[int] | None
     ) -> list[Any]:
         return []
 

@@ -1,7 +1,7 @@
 """What RLlib's callbacks call on an algorithm, beside training, evaluating and saving."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import gymnasium as gym
 
@@ -30,7 +30,7 @@ class LearnerGroup(Advising):
     def __init__(self, algorithm: "AlgorithmAliases") -> None:
         self.config, self.module = algorithm.config, Modules(algorithm.model.roster.policies)
 
-    def foreach_learner[Result](self, func: Callable[[Any], Result], **_: object) -> list[Result]:
+    def foreach_learner[Result](self, func: Callable[[Self], Result], **_: object) -> list[Result]:
         return [func(self)]
 
     def get_weights(self) -> Json:
