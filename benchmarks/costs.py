@@ -146,6 +146,7 @@ def workers() -> Any:
     import cloudpickle
 
     import kerasrl_cb as rl
+    from kerasrl_cb.sampling.options import RoundShape
 
     figures = {}
     for count in (1, 4):
@@ -163,7 +164,9 @@ def workers() -> Any:
                 "learn_seconds": statistics.median(r["timers"]["learn_time_s"] for r in results),
                 "empty_trip_seconds": timeit.timeit(run.workers.sync_weights, number=20) / 20,
                 "bytes_out": len(cloudpickle.dumps(Mirror(policy).update())),
-                "bytes_in_per_row": len(cloudpickle.dumps(run.workers.collect(64, False)))
+                "bytes_in_per_row": len(
+                    cloudpickle.dumps(run.workers.collect(RoundShape(64, False)))
+                )
                 / (128 * count),
             }
     return figures

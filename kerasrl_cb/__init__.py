@@ -4,9 +4,11 @@ import sys
 
 from kerasrl_cb import callbacks, rllib
 from kerasrl_cb.algorithms.a2c import A2C
+from kerasrl_cb.algorithms.appo import APPO
 from kerasrl_cb.algorithms.bc import BC
 from kerasrl_cb.algorithms.cql import CQL
 from kerasrl_cb.algorithms.dqn import DQN
+from kerasrl_cb.algorithms.impala import IMPALA
 from kerasrl_cb.algorithms.iql import IQL
 from kerasrl_cb.algorithms.pg import PG
 from kerasrl_cb.algorithms.ppo import PPO
@@ -46,10 +48,12 @@ sys.modules[f"{__name__}.schedules"] = schedules
 
 __all__ = [
     "A2C",
+    "APPO",
     "BC",
     "CQL",
     "DEFAULT_POLICY_ID",
     "DQN",
+    "IMPALA",
     "IQL",
     "PG",
     "PPO",

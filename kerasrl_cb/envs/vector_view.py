@@ -1,7 +1,7 @@
 """A run's envs in the form that callbacks for RLlib's current stack expect."""
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import gymnasium as gym
 
@@ -23,7 +23,7 @@ class VectorView(gym.vector.VectorEnv):
         for env, value in zip(self.envs, each, strict=True):
             getattr(type(env), "set_wrapper_attr", setattr)(env, name, value)
 
-    def render(self) -> tuple[object, ...]:
+    def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
     def step(self, *_: object, **__: object) -> NoReturn:  # type: ignore[override]

@@ -84,6 +84,11 @@ class Experience(abc.ABC):
         return False
 
     @property
+    def max_lag(self) -> int:
+        """The rounds by which rows may be older than the weights that learn from them."""
+        return 0
+
+    @property
     def is_warming_up(self) -> bool:
         """Whether the policy should act uniformly at random for now."""
         return False
@@ -131,7 +136,7 @@ class FreshRows(Experience):
     default_num_envs = 8
     hidden_gain = HIDDEN_GAIN
     reward_column = "value_targets"
-    added_columns = ()
+    added_columns: ClassVar[tuple[str, ...]] = ()
     learns_from_transitions = False
 
     def minibatching(self) -> Minibatching:

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from kerasrl_cb.compute.private_tensorflow import read_scalar, write_variable
 from kerasrl_cb.compute.tracing import trace
-from kerasrl_cb.data.returns import add_advantages
+from kerasrl_cb.data.returns import add_advantages, add_vtrace
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.learning.coefficients import Coefficient, rate_holders, shortest_decimal
 from kerasrl_cb.learning.gradients import compute_gradients
@@ -254,9 +254,8 @@ class ValueNetworkMixin(Mixin):
         if "values_bootstrapped" not in batch:
             batch["values_bootstrapped"] = self._values_after(batch)
         config = self.config
-        return add_advantages(
-            batch, config["gamma"], config["lambda_"] if config["use_gae"] else 1.0
-        )
+        estimate = add_vtrace if "behavior_logp" in batch else add_advantages
+        return estimate(batch, config["gamma"], config["lambda_"] if config["use_gae"] else 1.0)
 
     def _values_after(self, batch: SampleBatch) -> np.ndarray:
         """For a hand-made batch; the collector supplies these itself."""

@@ -11,6 +11,7 @@ import numpy as np
 from kerasrl_cb.data.views import ViewRequirement, check_views
 from kerasrl_cb.learning.experience import LONGEST_STRETCH, Experience, FreshRows
 from kerasrl_cb.learning.hindsight import Hindsight
+from kerasrl_cb.learning.lagged import LaggedRows
 from kerasrl_cb.learning.replayed import Replayed
 from kerasrl_cb.learning.schedules import share_or_points
 from kerasrl_cb.sampling.held_noise import LONGEST_HOLD
@@ -202,7 +203,7 @@ MINIBATCH_SETTINGS = {
 
 def experience_kind(cls: type, has_hindsight: bool = False) -> type[Experience]:
     if not getattr(cls, "off_policy", False):
-        return FreshRows
+        return LaggedRows if getattr(cls, "samples_ahead", False) else FreshRows
     return Hindsight if has_hindsight else Replayed
 
 

@@ -85,7 +85,7 @@ class Findings(NamedTuple):
 
 
 class PolicyUpdate(NamedTuple):
-    blueprint: bytes
+    blueprint: bytes | Callable[[], object]
     changed_settings: Json
     findings: Findings
     clocks: Clocks
@@ -101,11 +101,14 @@ class Update(NamedTuple):
 
 
 class Mirror:
-    """One side of the exchange between the driver's model and a worker's copy."""
+    """One side of the exchange between the driver's model and a worker's copy.
 
-    def __init__(self, model: ReplicatedModel) -> None:
-        self._model = model
-        self._blueprints: dict[str, bytes] = {}
+    If the copy `is_near`, in the same process, nothing is pickled and the mapping is not sent.
+    """
+
+    def __init__(self, model: ReplicatedModel, *, is_near: bool = False) -> None:
+        self._model, self._is_near = model, is_near
+        self._blueprints: dict[str, bytes | Callable[[], object]] = {}
         self._spaces: dict[str, Json | None] = {}
         self._followed: dict[str, Json] = {}
         self._followed_choices: bytes | None = None
@@ -133,8 +136,9 @@ class Mirror:
         roster, findings, policies = self._model.roster, self.findings(), {}
         for key, policy in roster.policies.items():
             if key not in self._blueprints:
-                self._blueprints[key] = packed(
-                    policy.persistence.blueprint(), f"The policy {key!r}"
+                make = policy.persistence.blueprint()
+                self._blueprints[key] = (
+                    make if self._is_near else packed(make, f"The policy {key!r}")
                 )
             weights = VariableReader([w.value for w in policy.weights])() if policy.built else []
             policies[key] = PolicyUpdate(
@@ -144,7 +148,7 @@ class Mirror:
                 policy.run_state.clocks,
                 weights,
             )
-        choices = roster.choices()
+        choices = None if self._is_near else roster.choices()
         sent = None if choices is None else packed(choices, "`policy_mapping_fn`")
         return Update(self._model.run_state.clocks.timestep, policies, sent)
 
@@ -153,7 +157,8 @@ class Mirror:
         roster = self._model.roster
         for key, own in update.policies.items():
             if key not in roster.policies:
-                roster.enrol(key, pickle.loads(own.blueprint)())
+                make = own.blueprint if callable(own.blueprint) else pickle.loads(own.blueprint)
+                roster.enrol(key, make())
             policy = roster.policies[key]
             is_new = repr(own.changed_settings) != repr(self._followed.get(key))
             if is_new:

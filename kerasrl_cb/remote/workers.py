@@ -123,6 +123,15 @@ class RayWorkerSet(WorkerSet):
             results[index] = reply.result
         return results
 
+    def _time_allowed(self, task: object, indices: Iterable[int]) -> float:
+        is_first = any((index, task) not in self._warmed_up for index in indices)
+        return self._timeout_s + is_first * _SECONDS_TO_TRACE
+
+    def _note_success(self, index: int, task: object) -> None:
+        self._warmed_up.add((index, task))
+        if task is not RemoteWorker.call_with_worker:
+            self._failures[index].clear()
+
     def _note_failure(self, index: int, cause: Exception) -> None:
         self._ray.kill(self._actors.pop(index))
         self._warmed_up = {key for key in self._warmed_up if key[0] != index}
@@ -168,13 +177,10 @@ class RayWorkerSet(WorkerSet):
                 i: self._actors[i].run.remote(update, task, *jobs[assigned[i]])
                 for i in sorted(assigned)
             }
-            is_first = any((index, task) not in self._warmed_up for index in pending)
-            answers = self._gather(pending, self._timeout_s + is_first * _SECONDS_TO_TRACE)
+            answers = self._gather(pending, self._time_allowed(task, pending))
             for index, answer in answers.items():
                 results[assigned[index]] = answer
-                self._warmed_up.add((index, task))
-                if task is not RemoteWorker.call_with_worker:
-                    self._failures[index].clear()
+                self._note_success(index, task)
             if len(answers) < len(pending):
                 self._replace_missing(purpose, just_failed=True)
         return [results[number] for number in range(len(jobs))]

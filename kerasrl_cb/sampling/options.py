@@ -46,8 +46,10 @@ class RoundShape(NamedTuple):
 
     Attributes:
         most_steps: of all envs together, after which the round ends early.
+        max_lag: the rounds by which sampling may run ahead of learning.
     """
 
     length: int
     complete_episodes: bool
     most_steps: float = math.inf
+    max_lag: int = 0

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,7 +37,7 @@ class Sampler:
     def __init__(self, worker: "RolloutWorker", env: BaseEnv, num_timesteps: int) -> None:
         self.worker = worker
         self.env = env
-        self.policy_map = worker.policy_map
+        self.policy_map = worker.acting_policies
         self.collector = BatchedCollector(
             self.policy_map, worker.hooks, env.num_envs, num_timesteps
         )
@@ -103,6 +104,8 @@ class Sampler:
         return self._held_noise[policy_id]
 
     def _advance(self, *, may_start: bool = True) -> None:
+        if self.worker.is_cancelled:
+            raise CancelledError
         if self.idle and may_start:
             self._start(self.idle[:] if self._quotas is None else self._within_quota())
         if len(self.idle) < self.env.num_envs or not self.env.can_pause:

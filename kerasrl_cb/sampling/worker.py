@@ -36,6 +36,7 @@ def round_shape(model: PolicyHolder, num_workers: int) -> RoundShape:
     return RoundShape(
         max(policy.learner.experience.fragment_length(num_workers) for policy in policies),
         any(policy.config["batch_mode"] == "complete_episodes" for policy in policies),
+        max_lag=min(policy.learner.experience.max_lag for policy in policies),
     )
 
 
@@ -66,6 +67,9 @@ class RolloutWorker(WorkerAliases):
         self.model, self.options = model, options
         self.config = self.policy_config = config.for_worker(options, worker_index)
         self.policy_map = model.roster.policies
+        # Copies take their place while the policies learn in another thread.
+        self.acting_policies = self.policy_map
+        self.is_cancelled = False
         self.worker_index = worker_index
         self.in_evaluation = options.in_evaluation
         self.explores = True

@@ -1,5 +1,6 @@
 """`WorkerSet`: a run's workers, when they are all in this process."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,15 @@ from kerasrl_cb.sampling.worker_aliases import WorkerGroup
 
 
 class WorkerSet(WorkerGroup):
-    """What hooks reach as `algorithm.workers` and `algorithm.env_runner_group`."""
+    """What hooks reach as `algorithm.workers` and `algorithm.env_runner_group`.
+
+    Attributes:
+        lag: the mean age, in rounds, of the weights behind what `collect` last gave.
+        num_dropped_steps: sampled since it was last cleared, but too old to learn from.
+    """
+
+    lag = 0.0
+    num_dropped_steps = 0
 
     def __init__(
         self,
@@ -52,6 +61,10 @@ class WorkerSet(WorkerGroup):
 
     def collect(self, shape: RoundShape) -> MultiAgentBatch:
         return self._local.collect(shape)
+
+    def sampling_ahead(self, shape: RoundShape) -> contextlib.AbstractContextManager[None]:
+        """Goes around a round's updates."""
+        return contextlib.nullcontext()
 
     def prepare_evaluation(self, options: WorkerOptions) -> None:
         """Opens the envs before training, so that a bad one costs no epoch."""

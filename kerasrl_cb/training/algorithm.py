@@ -22,6 +22,8 @@ from kerasrl_cb.compute import private_keras
 from kerasrl_cb.data.offline import is_recorded_data
 from kerasrl_cb.envs.opening import is_instance
 from kerasrl_cb.learning.coefficients import RATE
+from kerasrl_cb.remote.ahead import AheadWorkerSet
+from kerasrl_cb.remote.thread import ThreadWorkerSet
 from kerasrl_cb.remote.workers import RayWorkerSet
 from kerasrl_cb.sampling.run_config import RunConfig
 from kerasrl_cb.sampling.worker_set import WorkerSet
@@ -32,7 +34,7 @@ from kerasrl_cb.training.goals import GoalSupply
 from kerasrl_cb.training.offline import DataRounds
 from kerasrl_cb.training.protocols import TrainedModel
 from kerasrl_cb.training.result_aliases import add_aliases, hiding
-from kerasrl_cb.training.rounds import EnvRounds, Rounds
+from kerasrl_cb.training.rounds import EnvRounds, Rounds, may_sample_ahead
 from kerasrl_cb.training.settings import DEFAULT_STEPS_PER_EPOCH, RunSettings
 from kerasrl_cb.training.validation import Validation
 from kerasrl_cb.utils import arguments
@@ -103,12 +105,12 @@ class Algorithm(AlgorithmAliases):
         shows_batches = "on_sample_end" in self.hooks or "on_learn_on_batch" in self.hooks
         options = settings.worker_options(env, num_envs, shows_batches)
         workers = (model, options, self.callbacks, self.config, self.metrics.store)
+        runs_ahead = env is not None and may_sample_ahead(model)
         if settings.num_workers:
-            self.workers: WorkerSet = RayWorkerSet(
-                *workers, settings.worker_timeout_s, self._on_recreated
-            )
+            kind = AheadWorkerSet if runs_ahead else RayWorkerSet
+            self.workers: WorkerSet = kind(*workers, settings.worker_timeout_s, self._on_recreated)
         else:
-            self.workers = WorkerSet(*workers)
+            self.workers = (ThreadWorkerSet if runs_ahead else WorkerSet)(*workers)
         self.resources.callback(self.workers.stop)
 
         shared = (model, self.hooks, self.metrics)

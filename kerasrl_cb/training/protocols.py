@@ -1,6 +1,7 @@
 """What a run needs from its model, and from whatever gives it rows."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import keras
@@ -26,10 +27,14 @@ from kerasrl_cb.utils.trees import Tree
 class SampleSource(Protocol):
     """Where an env's rows come from, such as this process or Ray."""
 
+    lag: float
+    num_dropped_steps: int
+
     @property
     def num_envs(self) -> int: ...
     def round_shape(self) -> RoundShape: ...
     def collect(self, shape: RoundShape) -> MultiAgentBatch: ...
+    def sampling_ahead(self, shape: RoundShape) -> AbstractContextManager[None]: ...
 
 
 class TrainedPolicy(ReplicatedPolicy, Objective, Protocol):

@@ -2,8 +2,9 @@
 
 import functools
 import math
+import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kerasrl_cb.callbacks.binding import Hooks
 from kerasrl_cb.callbacks.keras_bridge import rate_conflict
@@ -46,6 +47,7 @@ class Rounds:
     def _clear_records(self) -> None:
         self._stats: dict[str, list[Stats]] = {}
         self._custom_metrics: dict[str, list[Stats]] = {}
+        self._lags: list[float] = []
         self.seconds = {"sample_time_s": 0.0, "learn_time_s": 0.0}
 
     def run(self) -> int:
@@ -84,6 +86,10 @@ class Rounds:
         }
 
     def _learn(self, policy_id: str, learn: Learn, batch: SampleBatch) -> Stats:
+        self._announce(policy_id, batch)
+        return self._update(policy_id, learn, batch)
+
+    def _announce(self, policy_id: str, batch: SampleBatch) -> None:
         if "on_learn_on_batch" in self._hooks:
             policy = self.model.roster.policies[policy_id]
             result: Stats = {}
@@ -92,6 +98,8 @@ class Rounds:
             self._hooks.fire("on_learn_on_batch", arguments, RewardWatch(policy, batch).refresh)
             batch.check_lengths()
             self._custom_metrics.setdefault(policy_id, []).append(result)
+
+    def _update(self, policy_id: str, learn: Learn, batch: SampleBatch) -> Stats:
         stats = learn(batch)
         if not isinstance(stats, Mapping):
             raise TypeError(f"`learn_on_batch` must return its stats, not {stats!r:.80}.")
@@ -125,6 +133,7 @@ class EnvRounds(Rounds):
                 )
         self._source, self._goals, self._steps = source, goals, steps
         self._max_steps = math.inf if max_steps is None else max_steps
+        self._reports_lag = may_sample_ahead(model)
         self._recent: tuple[object, Logs] = (None, {})
 
     @property
@@ -150,7 +159,11 @@ class EnvRounds(Rounds):
         return self._recent[1]
 
     def epoch_figures(self) -> Result:
-        return episode_figures(self._metrics_logger.store)
+        figures = episode_figures(self._metrics_logger.store)
+        if self._lags:
+            dropped, self._source.num_dropped_steps = self._source.num_dropped_steps, 0
+            figures |= {"policy_lag": statistics.fmean(self._lags), "num_dropped_steps": dropped}
+        return figures
 
     def _advance_clocks(self, samples: MultiAgentBatch) -> None:
         clocks = self.model.run_state.clocks
@@ -162,20 +175,55 @@ class EnvRounds(Rounds):
         clocks.timestep = timestep
         clocks.agent_steps += samples.agent_steps()
 
+    def _hand_out(
+        self,
+        samples: MultiAgentBatch,
+        length: int,
+        learn: Callable[[str, Learn, SampleBatch], Stats],
+    ) -> None:
+        for policy_id, policy in self.model.roster.trained().items():
+            rows = samples.policy_batches.get(policy_id)
+            if rows is not None and rows.count:
+                own = functools.partial(learn, policy_id, policy.learn_on_batch)
+                policy.learner.experience.learn_from_env(rows, samples.count, length, own)
+
+    def _learn_beside_sampling(self, samples: MultiAgentBatch, shape: RoundShape) -> None:
+        """The learner's hooks fire first, so that none runs at the same time as a sampler's."""
+        updates = []
+
+        def put_off(policy_id: str, learn: Learn, batch: SampleBatch) -> Stats:
+            self._announce(policy_id, batch)
+            updates.append((policy_id, learn, batch))
+            return {}
+
+        self._hand_out(samples, shape.length, put_off)
+        with self._source.sampling_ahead(self._shape()):
+            for update in updates:
+                self._update(*update)
+
+    def _shape(self) -> RoundShape:
+        length, complete_episodes, _, max_lag = self._source.round_shape()
+        return RoundShape(length, complete_episodes, self.steps_left, max_lag)
+
     def run(self) -> int:
-        started = time.perf_counter()
-        shape = self._source.round_shape()
-        samples = self._source.collect(RoundShape(*shape[:2], self.steps_left))
+        started, shape = time.perf_counter(), self._shape()
+        samples = self._source.collect(shape)
         sampled = time.perf_counter()
         self._advance_clocks(samples)
         self._goals.refresh()
         self.latest_stats = {}
-        for policy_id, policy in self.model.roster.trained().items():
-            rows = samples.policy_batches.get(policy_id)
-            if rows is not None and rows.count:
-                learn = functools.partial(self._learn, policy_id, policy.learn_on_batch)
-                policy.learner.experience.learn_from_env(rows, samples.count, shape.length, learn)
-                policy.learner.average.after_round()
+        if shape.max_lag:
+            self._learn_beside_sampling(samples, shape)
+        else:
+            self._hand_out(samples, shape.length, self._learn)
+        if self._reports_lag:
+            self._lags.append(self._source.lag)
+        for policy_id in self.latest_stats:
+            self.model.roster.policies[policy_id].learner.average.after_round()
         self.seconds["sample_time_s"] += sampled - started
         self.seconds["learn_time_s"] += time.perf_counter() - sampled
         return samples.count
+
+
+def may_sample_ahead(model: TrainedModel) -> bool:
+    return any("max_policy_lag" in policy.config for policy in model.roster.trained().values())

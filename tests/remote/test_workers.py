@@ -145,6 +145,42 @@ class TestOnOneRay:
         logs = fit(model, env, num_workers=1, epochs=2).history
         assert np.isfinite(logs["loss"]).all() and logs["b/skipped_updates"] == [0, 0]
 
+    def test_workers_run_ahead_and_a_dead_one_is_replaced(self, tmp_path):
+        policy, seen = small_ppo(rl.APPO, lr=0.05), TrainBatches()
+        options = {"num_workers": 2, "num_envs": 1, "steps_per_epoch": 100, "max_steps": 395}
+        with rl.Algorithm(
+            policy, Mortal, env_config={"orders": tmp_path}, callbacks=seen.callback, **options
+        ) as run:
+            assert 0 < run.train()["policy_lag"] <= 1
+            (tmp_path / "1").write_text("die")
+            while (tmp_path / "1").exists() and not run.is_finished:
+                run.train()
+            assert len(run.workers.foreach_env(lambda env: 0)) == 3
+            while not run.is_finished:
+                assert run.train()["policy_lag"] <= 1
+        rows = seen.joined()
+        assert rows.count == policy.timestep and 395 <= rows.count < 397
+        assert not np.allclose(rows["action_logp"], rows["behavior_logp"])
+
+    def test_a_slow_worker_delays_nobody_and_its_old_rows_are_dropped(self, tmp_path):
+        class Held(Counter):
+            def __init__(self, config):
+                super().__init__()
+                self.gate = tmp_path / ("open" if config.worker_index == 2 else "")
+
+            def step(self, action):
+                while not self.gate.exists():
+                    time.sleep(0.01)
+                return super().step(action)
+
+        with rl.Algorithm(
+            small_ppo(rl.APPO), Held, num_workers=2, num_envs=1, steps_per_epoch=100
+        ) as run:
+            assert run.train()["timesteps_total"] == 100
+            (tmp_path / "open").touch()
+            run.workers.sync_weights()
+            assert run.train()["num_dropped_steps"] >= 10
+
     def test_hindsight_joins_episodes_across_rounds(self):
         policy = small_dqn(hindsight=True, gamma=0.5, n_step=2, rollout_fragment_length=5)
         fit(policy, Walk, num_workers=2, steps_per_epoch=140)
