@@ -37,9 +37,8 @@ def main() -> None:
         share = statistics.median(
             r["timers"]["sample_time_s"] / r["time_this_iter_s"] for r, _ in turns
         )
-        print(
-            f"{name}, {share:.0%} sampling: {statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
-        )
+        spread = f"{min(ratios):.2f}–{max(ratios):.2f}"
+        print(f"{name}, {share:.0%} sampling: {statistics.median(ratios):.2f}× ({spread})")
 
 
 if __name__ == "__main__":

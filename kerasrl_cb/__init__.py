@@ -12,6 +12,7 @@ from kerasrl_cb.algorithms.impala import IMPALA
 from kerasrl_cb.algorithms.iql import IQL
 from kerasrl_cb.algorithms.pg import PG
 from kerasrl_cb.algorithms.ppo import PPO
+from kerasrl_cb.algorithms.pqn import PQN
 from kerasrl_cb.algorithms.random_policy import RandomPolicy
 from kerasrl_cb.algorithms.sac import SAC
 from kerasrl_cb.algorithms.td3 import TD3
@@ -24,8 +25,10 @@ from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, Postprocessing, Samp
 from kerasrl_cb.data.splitting import split_by_episode
 from kerasrl_cb.data.tables import load_table
 from kerasrl_cb.data.views import ViewRequirement
+from kerasrl_cb.envs import classic_control as tensor_envs
 from kerasrl_cb.envs.atari import make_atari
 from kerasrl_cb.envs.base import BaseEnv, EnvContext
+from kerasrl_cb.envs.tensor_env import TensorEnv
 from kerasrl_cb.evaluation.fitted_q import fitted_q_evaluation
 from kerasrl_cb.learning import schedules
 from kerasrl_cb.networks.distributions import Distribution
@@ -45,6 +48,7 @@ EpisodeV2 = Episode
 # So that `from kerasrl_cb.mixins import ...` works, as `rl.mixins` does.
 sys.modules[f"{__name__}.mixins"] = mixins
 sys.modules[f"{__name__}.schedules"] = schedules
+sys.modules[f"{__name__}.tensor_envs"] = tensor_envs
 
 __all__ = [
     "A2C",
@@ -57,6 +61,7 @@ __all__ = [
     "IQL",
     "PG",
     "PPO",
+    "PQN",
     "SAC",
     "TD3",
     "Algorithm",
@@ -80,6 +85,7 @@ __all__ = [
     "SampleBatch",
     "SampleCollector",
     "Setting",
+    "TensorEnv",
     "ViewRequirement",
     "callbacks",
     "compute_advantages",
@@ -92,4 +98,5 @@ __all__ = [
     "rllib",
     "schedules",
     "split_by_episode",
+    "tensor_envs",
 ]

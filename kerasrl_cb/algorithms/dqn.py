@@ -1,30 +1,22 @@
 """Deep Q-learning (Mnih et al., 2015)."""
 
-import functools
-
 import keras
 import tensorflow as tf
-from gymnasium import spaces
 
-from kerasrl_cb.learning.coefficients import Coefficient
 from kerasrl_cb.learning.critics import QUANTILE_SETTINGS, critic_kind
 from kerasrl_cb.learning.protocols import Stats
-from kerasrl_cb.learning.schedules import PiecewiseSchedule, check_points
-from kerasrl_cb.networks.distributions import Distribution, masked
-from kerasrl_cb.networks.exploration import EpsilonGreedy
-from kerasrl_cb.networks.inputs import Inputs, one_hot
+from kerasrl_cb.networks.distributions import masked
+from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.networks.network import Network
-from kerasrl_cb.policy.mixins import LearningRateSchedule, TargetNetworkMixin
-from kerasrl_cb.policy.policy import Policy
-from kerasrl_cb.policy.settings import COMMON_SETTINGS, MEMORY_SETTINGS, NORMALIZED_RELU
-from kerasrl_cb.spaces.layout import Layout
-from kerasrl_cb.utils.arguments import boolean, fraction
+from kerasrl_cb.policy.mixins import TargetNetworkMixin
+from kerasrl_cb.policy.q_learning import QPolicy
+from kerasrl_cb.policy.settings import COMMON_SETTINGS
+from kerasrl_cb.utils.arguments import boolean
 from kerasrl_cb.utils.config import Setting
-from kerasrl_cb.utils.trees import Tree
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
-class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
+class DQN(TargetNetworkMixin, QPolicy):
     """Q-learning from replay, for one `Discrete` action.
 
     ```python
@@ -33,9 +25,7 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
     """
 
     off_policy = True
-    loss_ignores_padding = True
     settings = {
-        **MEMORY_SETTINGS,
         **QUANTILE_SETTINGS,
         "double_q": Setting(
             True,
@@ -45,40 +35,14 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
         "dueling": Setting(
             True, "Learn a value and advantages apart (Wang et al., 2016).", boolean, fixed=True
         ),
-        "epsilon_schedule": Setting(
-            ((0, 1.0), (10_000, 0.02)),
-            "(timestep, chance of a random action) points.",
-            functools.partial(check_points, check_value=fraction),
-        ),
         "hidden_units": (128, 128),
-        **NORMALIZED_RELU,
         "lr": COMMON_SETTINGS["lr"].with_default(2e-3, for_other_networks=5e-4),
         "train_batch_size": 128,
         "rollout_fragment_length": 16,
         "n_step": 3,
         "weight_averaging_steps": 5000,
-        "normalize_observations": True,
-        "normalize_rewards": True,
         "target_network_update_freq": 250,
     }
-
-    def _check_spaces(self, observations: Layout, actions: Layout) -> None:
-        if not isinstance(actions.space, spaces.Discrete):
-            raise ValueError(
-                f"DQN needs a Discrete action space, not {actions.space}. PPO serves any, and SAC "
-                "and TD3 serve a bounded Box."
-            )
-
-    def _add_coefficients(self) -> None:
-        super()._add_coefficients()
-        self.epsilon = epsilon = self.add_scalar("epsilon", 0.0)
-        coefficient = Coefficient(
-            ("epsilon_schedule",),
-            lambda: PiecewiseSchedule(self.config["epsilon_schedule"]),
-            lambda: [epsilon],
-            report=lambda: epsilon,
-        )
-        self.learner.coefficients.add("cur_epsilon", coefficient)
 
     def build_networks(self) -> None:
         self._critic = critic_kind(self.config["num_quantiles"])
@@ -107,20 +71,8 @@ class DQN(TargetNetworkMixin, LearningRateSchedule, Policy):
     def q_values(self, network: Network, inputs: Inputs) -> tf.Tensor:
         return self._critic.mean(self._estimates(network, inputs))
 
-    def action_distribution(self, inputs: Inputs) -> EpsilonGreedy:
-        inputs = self.as_inputs(inputs)
-        q_values = self._in_env_units(self.q_values(self.q_network, inputs))
-        return EpsilonGreedy(q_values, inputs.action_mask, self.epsilon.value)
-
-    def _read_values(self, inputs: Inputs, distribution: Distribution, actions: Tree) -> Stats:
-        q_values = self._in_env_units(self.q_values(self.q_network, inputs))
-        q_values = masked(q_values, inputs.action_mask)
-        return {"q_values": q_values, "value": tf.reduce_max(q_values, axis=1)}
-
-    def _pick(self, q_values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(
-            q_values * one_hot(tf.cast(actions, tf.int32), self.action_size), axis=-1
-        )
+    def _action_values(self, inputs: Inputs) -> tf.Tensor:
+        return self._in_env_units(self.q_values(self.q_network, inputs))
 
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """½ (Q(s, a) - r - γⁿ Q_target(s', a'))², where a' is the best allowed action.

@@ -11,6 +11,9 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.types.experimental import ConcreteFunction
 
+# XLA refuses these, or worse, drops them without a word.
+NOT_FOR_XLA = {"Assert", "CheckNumerics", "EagerPyFunc", "PrintV2", "PyFunc", "PyFuncStateless"}
+
 
 def all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
     """Those in loops, branches and called functions are included."""

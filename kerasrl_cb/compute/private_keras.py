@@ -23,6 +23,8 @@ class AdamInOneStep(keras.optimizers.Adam):
     def _backend_update_step(
         self, grads: list[tf.Tensor], variables: list[keras.Variable], rate: tf.Tensor
     ) -> None:
+        if tf.distribute.has_strategy():
+            grads = tf.distribute.get_replica_context().all_reduce("sum", grads)
         self.update_all(grads, variables, rate)
 
 

@@ -17,6 +17,7 @@ import numpy.typing as npt
 import tensorflow as tf
 from tensorflow.types.experimental import ConcreteFunction
 
+from kerasrl_cb.compute.copies import copies_of
 from kerasrl_cb.compute.graphs import definitions_named_by_content
 
 Gradients = Sequence[tf.Tensor | None]
@@ -119,7 +120,7 @@ class VariableReader:
 
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self._variables, self._executor = variables, _executor() if variables else None
-        self._handles = [variable.handle for variable in variables]
+        self._handles = [copies_of(variable)[0].handle for variable in variables]
         dtypes = [variable.dtype.as_datatype_enum for variable in variables]
         self._attributes = ("N", len(dtypes), "dtypes", dtypes)
 
@@ -144,7 +145,7 @@ def write_variable(variable: keras.Variable, value: npt.ArrayLike) -> None:
     """Assigns a value of the right shape in a fraction of the time of `assign`."""
     dtype = variable.value.dtype
     array = np.array(value, dtype.as_numpy_dtype)
-    if (executor := _executor()) is None:
+    if (executor := _executor()) is None or copies_of(variable.value)[0] is not variable.value:
         variable.value.assign(array)
         return
     inputs = [variable.value.handle, executor.to_tensor(array, _HOST)]

@@ -1,4 +1,4 @@
-"""Ways to run one function of tensors on NumPy arrays: as a graph, eagerly, or in LiteRT."""
+"""Ways to run one function of tensors on NumPy arrays: eagerly, as a graph, in XLA or LiteRT."""
 
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 Function = Callable[[Tree], Tree]
+# What a first call raises if XLA cannot compile the function.
+XLA_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 
 
 class EagerRunner:
@@ -35,12 +37,23 @@ class GraphRunner:
             self._template = tree_map(lambda _: None, outputs)
             return tree_leaves(outputs)
 
-        specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in tree_leaves(example)]
-        self.concrete = trace(flat, specs)
+        self._trace(flat, tree_leaves(example))
+
+    def _trace(self, flat: Callable[..., Tree], leaves: Sequence[np.ndarray]) -> None:
+        self.concrete = trace(flat, [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in leaves])
         self._call = FlatCall(self.concrete)
 
     def __call__(self, leaves: Sequence[np.ndarray]) -> Tree:
         return tree_like(self._template, self._call(leaves))
+
+
+class XlaRunner(GraphRunner):
+    """For just the example's shapes."""
+
+    def _trace(self, flat: Callable[..., Tree], leaves: Sequence[np.ndarray]) -> None:
+        self.concrete = trace(flat, [tf.TensorSpec(x.shape, x.dtype) for x in leaves], jit=True)
+        self._call = FlatCall(self.concrete)
+        self._call.share_compiled_code()
 
 
 class LiteRunner:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 from tensorflow.types.experimental import ConcreteFunction
 
+from kerasrl_cb.compute.copies import copies_of
 from kerasrl_cb.compute.private_tensorflow import exempt_package_from_autograph
 from kerasrl_cb.utils.config import Config
 
@@ -33,5 +34,9 @@ def trace(
 def variables_read_by(
     function: ConcreteFunction, variables: Sequence[keras.Variable]
 ) -> list[keras.Variable]:
-    read = {id(variable) for variable in function.variables}
-    return [variable for variable in variables if id(variable.value) in read]
+    read = {id(copy) for variable in function.variables for copy in copies_of(variable)}
+    return [
+        variable
+        for variable in variables
+        if not read.isdisjoint(map(id, copies_of(variable.value)))
+    ]

@@ -17,6 +17,8 @@ from kerasrl_cb.envs.base import (
 from kerasrl_cb.envs.copying import cores_of, independent_copy, share_a_core
 from kerasrl_cb.envs.multi_agent import OneAgentEnvs, multi_agent_kind
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs
+from kerasrl_cb.envs.tensor_batch import TensorEnvs
+from kerasrl_cb.envs.tensor_env import TensorEnv
 from kerasrl_cb.envs.vector import VectorEnvs
 from kerasrl_cb.utils.arguments import required_parameters, signature_of
 
@@ -47,7 +49,7 @@ def _call_factory(factory: Callable[..., Env], context: EnvContext) -> Env:
         env = factory(**{named[0]: context})
     else:
         env = factory(**context)
-    if not is_instance(env):
+    if not (is_instance(env) or isinstance(env, TensorEnv)):
         raise TypeError(f"{factory!r} must return an env with `reset` and `step`, not {env!r}.")
     return env
 
@@ -60,7 +62,7 @@ def _name_of(env: Env) -> str:
 def _maker(env: object, context: EnvContext) -> Callable[[int], Env] | None:
     if isinstance(env, str):
         return lambda index: _make_from_id(env, context.for_copy(index))
-    if is_instance(env):
+    if is_instance(env) or isinstance(env, TensorEnv):
         if context:
             raise ValueError(
                 "`env_config` cannot change an env that is already made. Pass its id, its class "
@@ -107,6 +109,10 @@ def open_envs(
     """
     make = _maker(env, context)
     given = make(0) if make else cast(Env, env)
+    if isinstance(tensor_env := given, TensorEnv):
+        if not maps_agents:
+            return TensorEnvs(tensor_env, num_envs or default_num_envs, seed)
+        given, make = tensor_env.as_gymnasium(), lambda index: tensor_env.as_gymnasium()
     first, has_disturbed = _apart_from(in_use, given)
     envs = [first]
     if first is not given:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from kerasrl_cb.compute.kernels import faster_gradients
+from kerasrl_cb.learning.devices import Devices
 from kerasrl_cb.learning.optimizers import is_small, join_flat, split_like
 from kerasrl_cb.learning.protocols import Objective
 
@@ -23,6 +24,7 @@ class UpdateGuard:
 
 class _Learner(Protocol):
     guard: UpdateGuard
+    devices: Devices
 
 
 class Learning(Objective, Protocol):
@@ -36,10 +38,10 @@ _Pair = tuple[tf.Tensor, keras.Variable]
 class Gradients(Sequence[_Pair]):
     """(gradient, variable) pairs for `optimizer.apply_gradients`; zeros if any is not finite."""
 
-    def __init__(
-        self, policy: Learning, pairs: list[_Pair], loss: tf.Tensor, scale: tf.Tensor
-    ) -> None:
+    def __init__(self, policy: Learning, pairs: list[_Pair], loss: tf.Tensor) -> None:
+        """The gradients in `pairs` are of the loss as the optimizer scales it."""
         self._policy, self._pairs = policy, pairs
+        scale = policy.optimizer.scale_loss(tf.ones_like(loss))
         # As one vector, the small ones are measured and clipped in one operation each.
         self._small = [gradient for gradient, _ in pairs if is_small(gradient)]
         self._joined = join_flat(self._small)
@@ -49,6 +51,7 @@ class Gradients(Sequence[_Pair]):
         self.is_finite = tf.math.is_finite(self.norm)
         limit = policy.config["grad_clip"]
         self._shrink = None if limit is None else limit / tf.maximum(self.norm, limit)
+        policy.learner.guard.skips.assign_add(tf.cast(~self.is_finite, tf.int64), read_value=False)
 
     def __len__(self) -> int:
         return len(self._pairs)
@@ -74,7 +77,7 @@ class Gradients(Sequence[_Pair]):
             # Clipping in here lets XLA fuse it with the update.
             small = iter(split_like(self._clipped(self._joined), self._small))
             clipped = [next(small) if is_small(g) else self._clipped(g) for g in gradients]
-            optimizer.apply(clipped, variables)
+            self._policy.learner.devices.apply(optimizer, clipped, variables)
 
         self._policy.learner.guard.applies_safely = True
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
@@ -96,17 +99,21 @@ def compute_gradients(
     `skipped_updates`. Apply the result with its `apply()`, or with any optimizer.
     """
     variables = policy.trainable_variables if variables is None else variables
+    found = scaled_gradients(policy, tape, loss, variables)
+    return Gradients(policy, [(g, variables[place]) for place, g in found.items()], loss)
+
+
+def scaled_gradients(
+    policy: Objective, tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[keras.Variable]
+) -> dict[int, tf.Tensor]:
+    """By place in `variables`, for those that the loss depends on."""
     scale = policy.optimizer.scale_loss(tf.ones_like(loss))
     with faster_gradients():
         raw = tape.gradient(loss, variables, output_gradients=scale)
-    pairs = [
-        (tf.convert_to_tensor(g), v) for g, v in zip(raw, variables, strict=True) if g is not None
-    ]
-    if not pairs:
+    found = {place: tf.convert_to_tensor(g) for place, g in enumerate(raw) if g is not None}
+    if not found:
         raise ValueError(
             "The loss depends on no trainable weight. Compute it from the policy's networks, with "
             "TensorFlow or `keras.ops` operations."
         )
-    gradients = Gradients(policy, pairs, loss, scale)
-    policy.learner.guard.skips.assign_add(tf.cast(~gradients.is_finite, tf.int64), read_value=False)
-    return gradients
+    return found

@@ -14,6 +14,7 @@ from kerasrl_cb.data.sample_batch import SampleBatch, is_numeric
 from kerasrl_cb.learning import losses
 from kerasrl_cb.learning.averaging import WeightAverage
 from kerasrl_cb.learning.coefficients import RATE, Coefficients
+from kerasrl_cb.learning.devices import Devices
 from kerasrl_cb.learning.experience import Experience, Minibatching
 from kerasrl_cb.learning.gradients import Learning, UpdateGuard
 from kerasrl_cb.learning.protocols import Columns, Stats
@@ -23,6 +24,7 @@ from kerasrl_cb.networks.freezing import Trainability
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.spaces.precision import check_float32_holds
 from kerasrl_cb.utils.derived import Derived
+from kerasrl_cb.utils.overrides import is_stock
 from kerasrl_cb.utils.trees import tree_leaves, tree_map
 
 _CLONING_MINIBATCH = 64
@@ -46,6 +48,7 @@ class Learner:
     Attributes:
         experience: turns rows into batches, through replay or at once.
         average: of the recent weights, which the policy holds between epochs.
+        devices: those that hold the weights, and share each minibatch.
         can_learn: False for a scripted policy, which has no networks.
         needs_recorded_data: whether the loss cannot improve a policy from its own rows.
         jit: whether to compile with XLA: True, False or "auto".
@@ -54,6 +57,10 @@ class Learner:
     def __init__(
         self, policy: Learning, experience: Experience, derived: Derived, can_learn: bool
     ) -> None:
+        splits = is_stock(policy.train_step) and policy.loss_ignores_padding
+        self.devices = Devices(
+            type(policy).__name__, not can_learn or (splits and not policy.off_policy)
+        )
         self._policy, self.experience, self._derived = policy, experience, derived
         self.can_learn = can_learn
         self.needs_recorded_data = False
@@ -96,7 +103,8 @@ class Learner:
         optimizer = self._policy.optimizer
         current = list(map(id, optimized_variables(optimizer))) if optimizer.built else None
         if current != list(map(id, weights)):
-            build_for(optimizer, weights)
+            with self.devices.scope():
+                build_for(optimizer, weights)
             self._derived.clear()
             self._compiled_for = ()
 
@@ -146,7 +154,7 @@ class Learner:
         policy.builder.require_built()
         self.refresh(finds_new_layers=False)
         if not self._has_checked_precision and "obs" in batch:
-            self._has_checked_precision = bool(int(policy.optimizer.iterations)) or (
+            self._has_checked_precision = bool(int(policy.optimizer.iterations.numpy())) or (
                 check_float32_holds(policy.builder.observations, batch["obs"])
             )
         columns = policy.prepare_batch(batch)
@@ -157,8 +165,11 @@ class Learner:
         if "sampled_actions" in columns:
             columns["actions"] = columns.pop("sampled_actions")
         if purpose not in self.updates:
-            self.updates[purpose] = Updates(policy, step, self._observe, self.guard, self.jit)
-        return LearnerStats(self.updates[purpose].run(columns, count, plan))
+            # XLA compiles for one device.
+            jit = False if self.devices.strategy else self.jit
+            self.updates[purpose] = Updates(policy, step, self._observe, self.guard, jit)
+        with self.devices.scope():
+            return LearnerStats(self.updates[purpose].run(columns, count, plan))
 
     def learn(self, batch: SampleBatch) -> Stats:
         step, plan = self._policy.train_step, self.experience.minibatching()

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import keras
 import tensorflow as tf
 
+from kerasrl_cb.compute.copies import copies_of
 from kerasrl_cb.compute.private_keras import all_layers, take_added_losses
-from kerasrl_cb.learning.gradients import Learning, compute_gradients
+from kerasrl_cb.learning.gradients import Gradients, Learning, scaled_gradients
 from kerasrl_cb.learning.protocols import Objective, Stats
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.utils.overrides import is_stock
@@ -39,6 +40,23 @@ def minimize(
     *,
     regularizes_unused: bool = True,
 ) -> Stats:
+    """One step, on all the policy's devices."""
+    weights = policy.trainable_variables if variables is None else variables
+
+    def differentiate(rows: Inputs) -> tuple[tf.Tensor, Stats, dict[int, tf.Tensor]]:
+        tape, loss, stats = _taped_loss(policy, loss_of, rows, regularizes_unused)
+        return loss, stats, scaled_gradients(policy, tape, loss, weights)
+
+    devices, run = policy.learner.devices, policy.builder.sequence_length
+    loss, stats, found = devices.mean_over_shards(differentiate, minibatch, run)
+    gradients = Gradients(policy, [(g, weights[place]) for place, g in found.items()], loss)
+    gradients.apply()
+    return {**stats, "total_loss": loss, "grad_gnorm": gradients.norm}
+
+
+def _taped_loss(
+    policy: Objective, loss_of: Loss, minibatch: Inputs, regularizes_unused: bool
+) -> tuple[tf.GradientTape, tf.Tensor, Stats]:
     """As in Keras, the layers' regularisers and added losses join the loss."""
     layers = all_layers(policy)
     targets = {id(layer) for target in policy.builder.targets for layer in all_layers(target)}
@@ -56,10 +74,9 @@ def minimize(
         extras += [
             weight.regularizer(weight)
             for weight in policy.trainable_variables
-            if weight.regularizer is not None and (regularizes_unused or id(weight.value) in used)
+            if weight.regularizer is not None
+            and (regularizes_unused or not used.isdisjoint(map(id, copies_of(weight.value))))
         ]
         for extra in extras:
             loss += tf.reduce_sum(tf.cast(extra, tf.float32))
-    gradients = compute_gradients(policy, tape, loss, variables)
-    gradients.apply()
-    return {**stats, "total_loss": loss, "grad_gnorm": gradients.norm}
+    return tape, loss, dict(stats)

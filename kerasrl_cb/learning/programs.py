@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.types.experimental import ConcreteFunction
 
-from kerasrl_cb.compute.graphs import convolved_products, operation_types
+from kerasrl_cb.compute.graphs import NOT_FOR_XLA, convolved_products, operation_types
 from kerasrl_cb.compute.kernels import Target, tuned_for
 from kerasrl_cb.compute.private_tensorflow import FlatCall, optimization_barrier
+from kerasrl_cb.compute.runners import XLA_ERRORS
 from kerasrl_cb.compute.tracing import trace
 from kerasrl_cb.data.feed import BlockFeed
 from kerasrl_cb.data.minibatches import pad_rows
@@ -23,8 +24,6 @@ Update = Callable[[Columns], tuple[list[str], tf.Tensor, dict[str, tf.Tensor]]]
 # Once per block, before its updates: the block and its mask in, the current coefficients out.
 Observe = Callable[[Columns, tf.Tensor], dict[str, tf.Tensor]]
 
-# XLA refuses these, or worse, drops them without a word.
-_NOT_FOR_XLA = {"Assert", "CheckNumerics", "EagerPyFunc", "PrintV2", "PyFunc", "PyFuncStateless"}
 # On a CPU, XLA's larger convolutions are twice as slow as the graph's, and in a loop, those of its
 # own gradients sixty times. Below this many products an update, the graph's overhead counts more.
 _MAX_XLA_CONVOLVED_PRODUCTS = 120_000_000
@@ -135,7 +134,7 @@ class Program:
         products = convolved_products(self._update, _MIN_XLA_FILTERS)
         convolves = on_cpu and products > _MAX_XLA_CONVOLVED_PRODUCTS
         if jit == "auto":
-            is_refused = operation_types(self._update).keys() & _NOT_FOR_XLA
+            is_refused = operation_types(self._update).keys() & NOT_FOR_XLA
             jit = not (convolves or self._size is None or is_refused)
             if on_cpu and not jit:
                 self._update = self._trace_update("graph" if convolves else None)
@@ -225,7 +224,7 @@ class Program:
             block = self._feed.carry(block)
         try:
             totals, *per_row = self._call(block)
-        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+        except XLA_ERRORS as error:
             # Compiling comes before running, so nothing has changed yet.
             if not self._may_fall_back:
                 raise

@@ -30,6 +30,7 @@ class Objective(Protocol):
     run_eagerly: bool
     trainable: bool
     built: bool
+    off_policy: bool
     loss_ignores_padding: bool
     steps_per_update: int
 

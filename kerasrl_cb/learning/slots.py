@@ -52,7 +52,7 @@ def build_for(optimizer: Optimizer, weights: Sequence[keras.Variable]) -> None:
             private_keras.unbuild(part, slots)
     optimizer.build(list(weights))
     for part, old_slots, old_moments in zip(parts, earlier, moments, strict=True):
-        if int(part.iterations):
+        if int(part.iterations.numpy()):
             # Otherwise a thawed weight's average would start from zero.
             own, averages = (
                 private_keras.optimized_variables(part),

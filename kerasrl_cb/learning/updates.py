@@ -128,7 +128,7 @@ class Updates:
     def run(self, columns: Columns, count: int, wanted: Minibatching) -> Stats:
         """Means over the updates, but the sum of `skipped_updates`, and `td_error` per row."""
         policy = self._policy
-        run = policy.config["max_seq_len"] if policy.builder.num_states else 1
+        run = policy.builder.sequence_length
         size, capacity, max_updates = shapes = self._shapes(count, wanted, run)
         signature = _signature(columns)
         # A program that masks also serves a batch that happens to need no padding.

@@ -70,6 +70,11 @@ class NetworkBuilder:
         self.noise_size = 0
 
     @property
+    def sequence_length(self) -> int:
+        """The rows that must stay together in a minibatch."""
+        return self._config["max_seq_len"] if self.num_states else 1
+
+    @property
     def spaces(self) -> tuple[gym.Space | None, gym.Space | None]:
         """Of observations and of actions, as far as they are known."""
         if hasattr(self, "actions"):

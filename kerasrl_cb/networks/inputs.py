@@ -234,6 +234,10 @@ class Inputs(dict[str, Tree]):
     def copy(self) -> "Inputs":
         return Inputs(self, self._encoder, self.training)
 
+    def sliced(self, rows: slice) -> "Inputs":
+        columns = tree_map(lambda column: column[rows], dict(self))
+        return Inputs(columns, self._encoder, self.training)
+
     @cached_property
     def encoded(self) -> Tree:
         """The observations and views, as an `encoder` receives them."""

@@ -134,8 +134,9 @@ def make[Member: "Policy"](cls: type[Member], recipe: Recipe) -> Member:
 def make_again(policy: "Policy", recipe: Recipe) -> None:
     """Starts the same object afresh, since the user and the run hold references to it."""
     cls, earlier = type(policy), dict(vars(policy))
-    return_to_before_init(policy)
-    vars(policy)[_ARGUMENTS] = earlier[_ARGUMENTS]
-    _follow(recipe, cls, functools.partial(cls.__init__, policy))
+    with policy.learner.devices.scope():
+        return_to_before_init(policy)
+        vars(policy)[_ARGUMENTS] = earlier[_ARGUMENTS]
+        _follow(recipe, cls, functools.partial(cls.__init__, policy))
     if "history" in earlier:
         policy.history = earlier["history"]

@@ -119,6 +119,14 @@ class Policy(Trainable, PolicyDefinition):
         return experience_kind(type(self), self.config.snapshot().get("hindsight", False))(self)
 
     def _build(self, observations: Layout, actions: Layout) -> None:
+        with self.learner.devices.scope():
+            self._make_weights(observations, actions)
+        self.learner.devices.check_holds("An `encoder`", self.weights)
+        self.built = True
+        self.persistence.apply_saved_freezing()
+        self.learner.refresh()
+
+    def _make_weights(self, observations: Layout, actions: Layout) -> None:
         builder = self.builder
         with self.config.building_in(False):
             self._check_spaces(observations, actions)
@@ -140,9 +148,6 @@ class Policy(Trainable, PolicyDefinition):
                 # This call also builds any layer of a user's that is still lazy.
                 example = self.as_inputs(builder.example_columns())
                 builder.noise_size = self.action_distribution(example).noise_size
-        self.built = True
-        self.persistence.apply_saved_freezing()
-        self.learner.refresh()
 
     def configure(self, **settings: object) -> Self:
         """Changes settings from the next round on, also in a callback, and returns the policy.
@@ -177,14 +182,18 @@ class Policy(Trainable, PolicyDefinition):
                 f"A policy's `compile` takes no `{unused[0]}`: the algorithm supplies the loss."
             )
         jit = arguments.one_of("auto", True, False)("jit_compile", jit_compile)
-        current, rate = self.optimizer, self.config["lr"]
+        current, rate, devices = self.optimizer, self.config["lr"], self.learner.devices
+        if jit is True and devices.strategy:
+            raise ValueError("XLA compiles for one device. Leave `jit_compile` out on several.")
         brings_rate = optimizer not in (None, current) and not isinstance(optimizer, str)
         if isinstance(optimizer, str):
             description = {"class_name": optimizer, "config": {"learning_rate": rate}}
-            optimizer = keras.optimizers.get(description)
+            with devices.scope():
+                optimizer = keras.optimizers.get(description)
         optimizer = optimizer or current
         self._configurer.check_optimizer(optimizer)
-        with self._configurer.replacing_optimizer():
+        devices.check_holds("The optimizer", optimizer.variables)
+        with devices.scope(), self._configurer.replacing_optimizer():
             super().compile(optimizer, run_eagerly=run_eagerly, jit_compile=jit is True, **options)
         if brings_rate:
             self._configurer.take_rate_from_optimizer()

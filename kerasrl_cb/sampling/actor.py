@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from kerasrl_cb.compute.compiled import Compiled
 from kerasrl_cb.compute.tracing import TRACING_LOCK
+from kerasrl_cb.envs.tensor_dynamics import Dynamics, Position
 from kerasrl_cb.networks.distributions import as_sampled, env_actions
 from kerasrl_cb.networks.exploration import uniform_actions
+from kerasrl_cb.sampling.fragments import Fragment
 from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.sampling.readings import OUTPUTS, ValueReader, checked_outputs, read
 from kerasrl_cb.spaces.masks import first_empty_mask, flat_mask
@@ -39,6 +41,7 @@ class Actor:
         self.has_critic, self._read_values = has_critic, read_values
         self._offered: dict[None, tuple[str, ...]] = derived.new_table()
         self.functions: dict[Hashable, Compiled] = derived.new_table()
+        self._fragments: dict[str, Fragment] = derived.new_table()
         self._round = _Round()
         self._asks_policy = self.is_scripted
 
@@ -118,6 +121,23 @@ class Actor:
     def _acting(self, mode: str, columns: Columns) -> Compiled:
         known = self.functions.get((mode, *columns))
         return known or self.compiled(mode, functools.partial(self.outputs, mode=mode), columns)
+
+    def fragment(
+        self, inputs: Columns, dynamics: Dynamics, position: Position, length: int
+    ) -> Fragment | None:
+        """This round's way of acting, compiled with the env, if that can and may be done."""
+        policy, mode = self._policy, self._round.mode
+        if self._asks_policy or policy.run_eagerly or not policy.learner.jit:
+            return None
+        known = self._fragments.get(mode)
+        if known is None or known.dynamics is not dynamics or known.capacity < length:
+            noise = np.zeros((len(position.steps), self._builder.noise_size), np.float32)
+            example = self._builder.in_model_dtypes(inputs | {"noise": noise})
+            memory = {f"state_in_{i}": state for i, state in enumerate(self.initial_memory())}
+            act = functools.partial(self.outputs, mode=mode)
+            known = Fragment(act, example, memory, dynamics, position, length)
+            self._fragments[mode] = known
+        return known if known.is_usable else None
 
     def begin_round(self, *, is_trained: bool = False) -> None:
         """Copies of the weights are good for one round only."""

@@ -33,7 +33,7 @@ def _read(column: Tree, at: Places) -> Tree:
     return column[at] if type(at) is int else column[at].copy()
 
 
-def _write(column: Tree, at: Places, values: Tree) -> None:
+def _write(column: Tree, at: Places | slice, values: Tree) -> None:
     if type(column) is not np.ndarray:
         tree_map(lambda leaf, part: _write(leaf, at, part), column, values)
     elif type(at) is np.ndarray:
@@ -247,6 +247,25 @@ class SlotBuffers:
         for state_in, state_out in self._memory:
             carried[state_in] = _read(self._columns[state_out], at)
         self._put(following, carried)
+
+    def fill(self, ids: np.ndarray, rows: Mapping[str, Tree]) -> None:
+        """Closes several steps of all slots at once, from arrays of time × slots, inputs too."""
+        count, num_slots = ids.shape[:2]
+        if (needed := int(self.cursor.max()) + count) > self._length:
+            self._grow(2 * needed, num_slots)
+        at: slice | np.ndarray
+        if (first := self._shared_cursor) is None:
+            at = (self.cursor + np.arange(count)[:, None]) * num_slots + np.arange(num_slots)
+        else:
+            at, self._shared_cursor = slice(first, first + count), first + count - 1
+        for name, values in rows.items():
+            if name not in self._columns:
+                self._allocate(name, tree_rows(values, 0))
+            _write(self._columns[name], at, values)
+        _write(self._ids, at, ids)
+        self.cursor += count - 1
+        self.close(None, {"new_obs": tree_rows(rows["new_obs"], -1)})
+        self.live[:] = ~(rows["terminateds"][-1] | rows["truncateds"][-1])
 
     def with_unfinished_rows(self, slots: np.ndarray) -> np.ndarray:
         """Those of `slots` whose last closed row is of the same episode as the open one."""

@@ -111,6 +111,10 @@ class BatchedCollector:
         """Stores an action and its outcome for each slot, or for all if `slots` is None."""
         self._buffers[policy_id].close(slots, row)
 
+    def fill_slots(self, policy_id: str, ids: np.ndarray, rows: Mapping[str, Tree]) -> None:
+        """Stores whole steps of all slots, among which episodes may end and start."""
+        self._buffers[policy_id].fill(ids, rows)
+
     def start_agents(
         self,
         policy_id: str,

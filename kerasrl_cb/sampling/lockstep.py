@@ -43,10 +43,14 @@ class LockstepSampler(Sampler):
         super()._prepare(keeps_rows=keeps_rows)
         self._actor = self.policy.action_runner
 
-    def _expect_steps(self, count: int) -> None:
-        if count > 1 and not self._actor.is_scripted:
-            noise = self._actor.noise(self.generator, count * self.env.num_envs)
-            self._noise = list(noise.reshape(count, self.env.num_envs, noise.shape[1])[::-1])
+    def _draw_noise(self, length: int) -> np.ndarray:
+        noise = self._actor.noise(self.generator, length * self.env.num_envs)
+        return noise.reshape(length, self.env.num_envs, noise.shape[1])
+
+    def _play(self, length: int) -> None:
+        if length > 1 and not self._actor.is_scripted:
+            self._noise = list(self._draw_noise(length)[::-1])
+        super()._play(length)
 
     def _start(self, indices: list[int]) -> None:
         if new := [index for index in indices if index not in self._created]:

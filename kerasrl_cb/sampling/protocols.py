@@ -47,6 +47,8 @@ class RowNeeds(Protocol):
 class RowUser(Protocol):
     @property
     def experience(self) -> RowNeeds: ...
+    @property
+    def jit(self) -> object: ...
 
 
 class ActingModel(Protocol):

@@ -66,8 +66,9 @@ class Sampler:
         """Begins episodes in those of these idle envs that can, and takes them off `idle`."""
         raise NotImplementedError
 
-    def _expect_steps(self, count: int) -> None:
-        """A chance to do at once what each of the next steps would do."""
+    def _play(self, length: int) -> None:
+        for _ in range(length):
+            self._advance()
 
     def _step(self) -> None:
         raise NotImplementedError
@@ -123,10 +124,8 @@ class Sampler:
         self._prepare(keeps_rows=True)
         limit, num_envs, tally = shape.most_steps, self.env.num_envs, self.tally
         length = math.ceil(min(shape.length, limit / num_envs))
-        self._expect_steps(length)
         finished_before = self._num_finished
-        for _ in range(length):
-            self._advance()
+        self._play(length)
         while not tally.env_steps:
             self._advance()
         if shape.complete_episodes and self.env.can_pause:

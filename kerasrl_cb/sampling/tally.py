@@ -45,6 +45,19 @@ class Tally:
         else:
             self._returns[envs] += rewards
 
+    def add_unwatched_steps(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """Of time × envs. Gives the returns of the episodes that ended, in order of time."""
+        self.env_steps += rewards.size
+        # Each episode that these steps touch gets a number of its own.
+        counts = np.count_nonzero(ended, axis=0) + 1
+        lasts = np.cumsum(counts) - 1
+        firsts = lasts - counts + 1
+        episodes = firsts + np.cumsum(ended, axis=0) - ended
+        totals = np.bincount(episodes.ravel(), rewards.ravel(), lasts[-1] + 1)
+        totals[firsts] += self._returns
+        self._returns = totals[lasts]
+        return totals[episodes[ended]]
+
     def unwatched_summaries(
         self, envs: np.ndarray, lengths: np.ndarray, successes: list[float | None]
     ) -> list[EpisodeSummary]:

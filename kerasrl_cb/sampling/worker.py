@@ -17,6 +17,7 @@ from kerasrl_cb.envs.copying import follow_statistics
 from kerasrl_cb.envs.multi_agent import DictEnvs
 from kerasrl_cb.envs.opening import is_instance, open_envs
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs
+from kerasrl_cb.envs.tensor_batch import TensorEnvs
 from kerasrl_cb.sampling.agents import AgentSampler
 from kerasrl_cb.sampling.edits import RewardWatch
 from kerasrl_cb.sampling.lockstep import LockstepSampler
@@ -24,6 +25,7 @@ from kerasrl_cb.sampling.options import RoundShape, Trial, WorkerOptions
 from kerasrl_cb.sampling.protocols import PolicyHolder
 from kerasrl_cb.sampling.run_config import RunConfig
 from kerasrl_cb.sampling.sampler import Sampler
+from kerasrl_cb.sampling.tensor_sampler import TensorSampler
 from kerasrl_cb.sampling.worker_aliases import WorkerAliases
 from kerasrl_cb.utils.random import RandomStreams
 
@@ -152,6 +154,8 @@ class RolloutWorker(WorkerAliases):
         return self._streams[f"evaluation {purpose}" if self.in_evaluation else purpose]
 
     def _new_sampler(self, num_timesteps: int) -> Sampler:
+        if isinstance(self.base_env, TensorEnvs):
+            return TensorSampler(self, self.base_env, num_timesteps)
         if isinstance(self.base_env, SingleAgentEnvs):
             return LockstepSampler(self, self.base_env, num_timesteps)
         if isinstance(self.base_env, DictEnvs):

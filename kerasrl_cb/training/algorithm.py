@@ -339,7 +339,7 @@ class Algorithm(AlgorithmAliases):
         """As Keras does, for an optimizer with `use_ema`."""
         self.keras_hooks.swap_averages_out()
         for policy in self.model.roster.trained().values():
-            if policy.built and int(policy.optimizer.iterations):
+            if policy.built and int(policy.optimizer.iterations.numpy()):
                 policy.learner.refresh()
                 policy.optimizer.finalize_variable_values(policy.trainable_variables)
 

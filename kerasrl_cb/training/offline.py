@@ -66,7 +66,7 @@ class DataRounds(Rounds):
 
     def _shuffled(self, count: int, shuffler: np.random.Generator) -> np.ndarray:
         """With memory, runs of rows stay together."""
-        run = self._policy.config["max_seq_len"] if self._policy.builder.num_states else 1
+        run = self._policy.builder.sequence_length
         order = (shuffler.permutation(-(-count // run))[:, None] * run + np.arange(run)).ravel()
         return order[order < count]
 
