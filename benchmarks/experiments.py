@@ -6,7 +6,12 @@ python -m benchmarks.experiments [NAME ...]
 import argparse
 import json
 import os
+import random
 import signal
+import subprocess
+import sys
+import tempfile
+import time
 from typing import Any
 
 from benchmarks.harness import ONE_THREAD, Results, on_all_cores, run_module
@@ -56,11 +61,11 @@ def spread_rllib(seed: int) -> Any:
     return float(results[-1]["env_runners"]["episode_return_mean"])
 
 
-def soak(seed: int) -> Any:
+def soak(seed: int, algorithm: str = "PPO") -> Any:
     """Kills the worker after each of the first rounds, and goes on to 100,000 steps."""
     import kerasrl_cb as rl
 
-    policy, replaced = rl.PPO(seed=seed), []
+    policy, replaced = getattr(rl, algorithm)(seed=seed), []
 
     def kill(algorithm: Any) -> None:
         if algorithm.iteration <= KILLS:
@@ -74,6 +79,32 @@ def soak(seed: int) -> Any:
     return {"replaced": len(replaced), "return": score}
 
 
+DRIVER = """
+import sys, keras, kerasrl_cb as rl
+policy = rl.APPO(seed=int(sys.argv[2]))
+# An epoch begins only once the one before it is saved.
+tell = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: print(policy.timestep, flush=True))
+callbacks = [rl.callbacks.Checkpoint(sys.argv[1]), tell]
+policy.fit("CartPole-v1", epochs=10**6, steps_per_epoch=1, callbacks=callbacks, verbose=0)
+"""
+
+
+def driver_soak(seed: int) -> dict[str, Any]:
+    """Kills APPO's process at random moments, and counts the starts that are behind a save."""
+    generator, saved, lost = random.Random(seed), 0, 0
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(KILLS + 1):
+            command = [sys.executable, "-c", DRIVER, folder, str(seed)]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as driver:
+                assert driver.stdout is not None
+                lost += int(driver.stdout.readline()) < saved
+                second = driver.stdout.readline()
+                time.sleep(generator.uniform(0, 0.5))
+                driver.kill()
+                saved = int([second, *driver.stdout][-1])
+    return {"lost": lost, "steps": saved}
+
+
 # By name: the function, and its number of seeds.
 EXPERIMENTS = {
     "re3": (lambda seed: mountain_car(seed, with_bonus=True), 5),
@@ -83,6 +114,8 @@ EXPERIMENTS = {
     "spread": (spread, 3),
     "spread-rllib": (spread_rllib, 3),
     "soak": (soak, 1),
+    "soak-appo": (lambda seed: soak(seed, "APPO"), 1),
+    "soak-driver": (driver_soak, 1),
 }
 
 

@@ -86,6 +86,8 @@ TASKS = {
     "appo-hopper": Task("APPO", "Hopper-v5", 1_000_000, "2,400"),
     "impala-cartpole": Task("IMPALA", "CartPole-v1", 300_000, "495", num_seeds=3),
     "impala-lunarlander": Task("IMPALA", "LunarLander-v3", 1_000_000, "230", num_seeds=3),
+    "pqn-cartpole": Task("PQN", "CartPole-v1", 500_000, "475", num_seeds=3),
+    "pqn-acrobot": Task("PQN", "Acrobot-v1", 500_000, "−90", num_seeds=3),
     "pg-cartpole": Task("PG", "CartPole-v1", 500_000),
     "a2c-cartpole": Task("A2C", "CartPole-v1", 500_000, "none under 450"),
     "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, "500"),

@@ -1,9 +1,10 @@
-"""APPO's env steps a second as a multiple of PPO's, with the same updates, in one process.
+"""APPO's env steps a second as a multiple of PPO's, with the same updates.
 
-python -m benchmarks.overlap
+python -m benchmarks.overlap [workers]
 """
 
 import statistics
+import sys
 import time
 
 import gymnasium as gym
@@ -20,7 +21,28 @@ class Waiting(gym.Wrapper):
         return super().step(action)
 
 
-def main() -> None:
+class Uneven(gym.Wrapper):
+    """Waits 2 ms a step, and five times as long on the second worker."""
+
+    def __init__(self, config: rl.EnvContext) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self._seconds = 0.01 if config.worker_index == 2 else 0.002
+
+    def step(self, action: int) -> tuple:
+        time.sleep(self._seconds)
+        return super().step(action)
+
+
+def on_uneven_workers() -> None:
+    for count in (1, 2, 4, 8):
+        for kind in (rl.PPO, rl.APPO):
+            options = {"num_workers": count, "num_envs": 1, "steps_per_epoch": count * 512}
+            with rl.Algorithm(kind(seed=0, rollout_fragment_length=128), Uneven, **options) as run:
+                speeds = [run.train()["steps_per_second"] for _ in range(4)][1:]
+            print(f"{count} workers, {kind.__name__}: {statistics.median(speeds):,.0f} steps/s")
+
+
+def in_one_process() -> None:
     envs = {
         "CartPole": "CartPole-v1",
         "Acrobot": "Acrobot-v1",
@@ -42,4 +64,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    (on_uneven_workers if sys.argv[1:] == ["workers"] else in_one_process)()

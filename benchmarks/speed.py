@@ -10,7 +10,7 @@ import statistics
 from benchmarks.harness import OUTPUTS, Results, run_module, write_table
 from benchmarks.workloads import WORKLOADS
 
-PEERS = {"sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
+PEERS = {"sb3": "SB3", "sbx": "SBX", "rllib": "RLlib", "rejax": "rejax"}
 
 
 def time_once(library: str, workload: str, seconds: float, threads: int) -> float:

@@ -31,19 +31,25 @@ class Workload:
 
 
 BOTH = ("sb3", "sbx")
+COMPILED = "compiled CartPole"
 WORKLOADS = {
-    "ppo-cartpole": Workload("PPO", "CartPole-v1", 8, 256, 64, 10, BOTH, 5),
-    "ppo-halfcheetah": Workload("PPO", "HalfCheetah-v5", 1, 2048, 64, 10, BOTH, 4),
-    "ppo-lstm": Workload("PPO", "CartPole-v1", 8, 128, 256, 10, ("sb3",), 5, lstm=64),
-    "ppo-multi-agent": Workload("PPO", "simple_spread", 8, 250, 500, 4, ("rllib",), 2.2),
-    "dqn-cartpole": Workload("DQN", "CartPole-v1", 1, 4, 64, 1, BOTH, 2),
-    "ppo-pong": Workload("PPO", "pong", 8, 128, 256, 4, ("sb3",), 1.8),
+    "ppo-cartpole": Workload("PPO", "CartPole-v1", 8, 256, 64, 10, BOTH, 7),
+    "ppo-halfcheetah": Workload("PPO", "HalfCheetah-v5", 1, 2048, 64, 10, BOTH, 8),
+    "ppo-lstm": Workload("PPO", "CartPole-v1", 8, 128, 256, 10, ("sb3",), 10, lstm=64),
+    "ppo-multi-agent": Workload("PPO", "simple_spread", 8, 250, 500, 4, ("rllib",), 2.5),
+    "dqn-cartpole": Workload("DQN", "CartPole-v1", 1, 4, 64, 1, BOTH, 4),
+    "ppo-pong": Workload("PPO", "pong", 8, 128, 256, 4, ("sb3",), 2),
     # The first episodes to reach their time limit, in round 16 or so, bring one more compilation.
-    "ppo-wide": Workload("PPO", "numpy-cartpole", 1024, 32, 4096, 4, BOTH, 1.25, warm_up_rounds=16),
-    "sac-pendulum": Workload("SAC", "Pendulum-v1", 1, 1, 256, 1, BOTH, 1.2, (256, 256)),
+    "ppo-wide": Workload("PPO", "numpy-cartpole", 1024, 32, 4096, 4, BOTH, 2, warm_up_rounds=16),
+    "sac-pendulum": Workload("SAC", "Pendulum-v1", 1, 1, 256, 1, BOTH, 1.3, (256, 256)),
     "ppo-cartpole-one-worker": Workload(
         "PPO", "CartPole-v1", 8, 256, 64, 10, ("rllib",), 3, num_workers=1
     ),
+    "appo-one-worker": Workload("APPO", "CartPole-v1", 8, 64, 512, 1, ("rllib",), 5, num_workers=1),
+    "ppo-compiled": Workload("PPO", COMPILED, 8, 256, 64, 10, ("rejax",), 1.5, warm_up_rounds=8),
+    "ppo-compiled-wide": Workload("PPO", COMPILED, 1024, 32, 4096, 4, ("rejax",), 1.5),
+    "pqn-compiled": Workload("PQN", COMPILED, 32, 64, 128, 4, ("rejax",), 1.5, warm_up_rounds=8),
+    "dqn-compiled": Workload("DQN", COMPILED, 4, 1, 64, 1, ("rejax",), 5, warm_up_rounds=3000),
 }
 LEARNING_STARTS = 256
 TARGET_PERIOD = 1000
@@ -51,6 +57,10 @@ TARGET_PERIOD = 1000
 
 def make_env(workload: Workload) -> Any:
     """A vector env, or one copy of any other."""
+    if workload.env == COMPILED:
+        from kerasrl_cb.tensor_envs import CartPole
+
+        return CartPole()
     if workload.env == "pong":
         from ale_py.vector_env import AtariVectorEnv
 

@@ -24,6 +24,7 @@ SECTIONS = {
     "Writing an algorithm": ("policy.mixins", "learning", "networks", "utils"),
     "Policies": ("policy", "algorithms", "training.algorithm"),
     "Data": ("data", "evaluation", "sampling.sample_collector"),
+    "Compiled envs": ("envs.tensor_env",),
     "Callbacks": ("",),
 }
 

@@ -38,8 +38,8 @@ def main(epochs=20, steps_per_epoch=16_384):
     stock = tf.range(SHELF + 1.0)
     orders = policy.predict(tf.nest.map_structure(np.array, Inventory().observation(stock)))
     print("Orders, from an empty shelf to a full one:", orders)
-    return policy
+    return policy.evaluate(Inventory(), num_episodes=100)["episode_return_mean"]
 
 
 if __name__ == "__main__":
-    main()
+    print(f"Profit in 30 days: {main():.1f}")

@@ -32,6 +32,7 @@ EXAMPLES = {
         lambda r: r["episode_return_mean"] > -73 and r["vf_explained_var"] > 0.1,
     ),
     "hindsight": ({"max_steps": 6000, "bits": 8}, lambda success: success > 0.5),
+    "inventory": ({"epochs": 8}, lambda profit: profit > 120),
     "entities": ({"max_steps": 12_000}, lambda share: share > 0.8),
     "custom_distribution": ({}, lambda sums: sums == [0, 1, 2]),
     "lstm": ({"epochs": 3}, lambda r: r["training"] > 80 and r["played"] > 60),

@@ -19,13 +19,16 @@ def make_policy(workload: Workload, seed: int = 0) -> rl.Policy:
         "held_noise": 0.0,
         "weight_averaging_steps": 0,
     }
-    if workload.algorithm == "PPO":
+    if workload.algorithm in ("PPO", "APPO", "PQN"):
         settings |= {"minibatch_size": workload.minibatch, "num_sgd_iter": workload.passes}
-        settings |= {"adaptive_lr": False, "lr": 3e-4, "kl_target": 0.01}
     else:
         settings |= {"train_batch_size": workload.minibatch, "gradient_steps": workload.passes}
         settings |= {"learning_starts": LEARNING_STARTS, "n_step": 1}
         settings |= {"normalize_observations": False, "normalize_rewards": False}
+    if workload.algorithm in ("PPO", "APPO"):
+        settings |= {"adaptive_lr": False, "lr": 3e-4, "kl_target": 0.01}
+    if workload.algorithm == "PQN":
+        settings |= {"layer_norm": True}
     if workload.algorithm == "DQN":
         settings |= {"double_q": False, "dueling": False}
         # The peers clip, so we do that work too.

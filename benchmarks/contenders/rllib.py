@@ -1,4 +1,4 @@
-"""RLlib's PPO, on a Ray that is started the way the package starts its own."""
+"""RLlib's PPO and APPO, on a Ray that is started the way the package starts its own."""
 
 import contextlib
 import runpy
@@ -19,6 +19,7 @@ local_ray = runpy.run_path(str(Path(__file__).parents[2] / "kerasrl_cb/remote/lo
 def ppo(workload: Workload, threads: int, seed: int = 0) -> Iterator[Any]:
     with local_ray(num_gpus=0):
         import torch
+        from ray.rllib.algorithms.appo import APPOConfig
         from ray.rllib.algorithms.ppo import PPOConfig
         from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
         from ray.tune.registry import register_env
@@ -26,9 +27,15 @@ def ppo(workload: Workload, threads: int, seed: int = 0) -> Iterator[Any]:
         is_multi_agent = workload.env == "simple_spread"
         wrap = ParallelPettingZooEnv if is_multi_agent else lambda env: env
         register_env("workload", lambda _: wrap(make_env(workload)))
+        if workload.algorithm == "APPO":
+            # Each batch is then learned from at most once.
+            config = APPOConfig().env_runners(rollout_fragment_length=workload.fragment)
+            config.training(circular_buffer_num_batches=1, circular_buffer_iterations_per_batch=1)
+            config.reporting(min_time_s_per_iteration=0.5)
+        else:
+            config = PPOConfig().training(vf_clip_param=1e6)
         config = (
-            PPOConfig()
-            .environment("workload", disable_env_checking=True)
+            config.environment("workload", disable_env_checking=True)
             .env_runners(
                 num_env_runners=workload.num_workers, num_envs_per_env_runner=workload.num_envs
             )
@@ -47,7 +54,6 @@ def ppo(workload: Workload, threads: int, seed: int = 0) -> Iterator[Any]:
                 clip_param=0.2,
                 grad_clip=0.5,
                 vf_loss_coeff=0.5,
-                vf_clip_param=1e6,
             )
             .debugging(seed=seed, log_level="ERROR")
         )

@@ -52,6 +52,11 @@ class PQN(QPolicy):
 
     def compute_advantages(self, batch: SampleBatch) -> SampleBatch:
         """Peng's Q(λ) return is GAE's value target, with the best allowed Q as the value."""
+        if "vf_preds" not in batch:
+            raise ValueError(
+                "PQN learns only from rows that it sampled, which have `vf_preds`. On recorded "
+                "data, use `rl.CQL`, `rl.IQL` or `rl.DQN`."
+            )
         return add_advantages(batch, self.config["gamma"], self.config["lambda_"])
 
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
