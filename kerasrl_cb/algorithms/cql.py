@@ -29,6 +29,7 @@ class CQL(SAC):
     """
 
     settings = {
+        "learning_starts": 1000,
         **OFFLINE_DEFAULTS,
         "conservative_weight": Setting(
             None,

@@ -5,13 +5,22 @@ import tensorflow as tf
 
 from kerasrl_cb.data.returns import add_advantages
 from kerasrl_cb.data.sample_batch import SampleBatch
-from kerasrl_cb.learning.protocols import Stats
+from kerasrl_cb.learning.losses import clones_recorded_data
+from kerasrl_cb.learning.protocols import Columns, Stats
 from kerasrl_cb.networks.distributions import masked
 from kerasrl_cb.networks.inputs import Inputs
 from kerasrl_cb.policy.q_learning import QPolicy
 from kerasrl_cb.policy.settings import COMMON_SETTINGS, MINIBATCH_SETTINGS
 from kerasrl_cb.utils.arguments import fraction
 from kerasrl_cb.utils.config import Setting
+
+
+def _check_is_sampled(batch: SampleBatch, column: str) -> None:
+    if column not in batch:
+        raise ValueError(
+            f"PQN learns only from rows that it sampled, which have `{column}`. On recorded data, "
+            "use `rl.CQL`, `rl.IQL` or `rl.DQN`."
+        )
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -52,13 +61,15 @@ class PQN(QPolicy):
 
     def compute_advantages(self, batch: SampleBatch) -> SampleBatch:
         """Peng's Q(λ) return is GAE's value target, with the best allowed Q as the value."""
-        if "vf_preds" not in batch:
-            raise ValueError(
-                "PQN learns only from rows that it sampled, which have `vf_preds`. On recorded "
-                "data, use `rl.CQL`, `rl.IQL` or `rl.DQN`."
-            )
+        _check_is_sampled(batch, "vf_preds")
         return add_advantages(batch, self.config["gamma"], self.config["lambda_"])
 
+    def prepare_batch(self, batch: SampleBatch) -> Columns:
+        _check_is_sampled(batch, "value_targets")
+        return super().prepare_batch(batch)
+
+    # So recorded rows lose another policy's targets, and are refused.
+    @clones_recorded_data
     def compute_loss(self, batch: Inputs) -> tuple[tf.Tensor, Stats]:
         """½ (Q(s, a) - target)²"""
         batch = self.as_inputs(batch)

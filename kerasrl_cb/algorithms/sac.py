@@ -37,6 +37,7 @@ class SAC(TwinCriticPolicy):
 
     settings = {
         **QUANTILE_SETTINGS,
+        "learning_starts": None,
         "initial_alpha": Setting(
             0.1,
             "First temperature: the reward, as the critics see it, for a nat of entropy.",

@@ -28,6 +28,7 @@ class TD3(TwinCriticPolicy):
     """
 
     settings = {
+        "learning_starts": None,
         "exploration_noise": Setting(
             0.1, "Deviation of the noise in acting, where the range is ±1.", non_negative
         ),

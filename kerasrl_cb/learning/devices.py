@@ -95,7 +95,8 @@ class Devices:
         )
 
         def step(share: tuple[tf.Tensor, ...]) -> None:
-            optimizer.apply(list(share), variables)
+            # Summing over devices needs tensors that have one.
+            optimizer.apply(list(map(tf.identity, share)), variables)
 
         _run(strategy, step, shares)
 

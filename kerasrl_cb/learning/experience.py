@@ -94,11 +94,15 @@ class Experience(abc.ABC):
         return False
 
     @property
+    def _held_noise_pace(self) -> float:
+        """Of the default schedule. Rewards that lie further off take longer to find."""
+        return min(max((1 - self._policy.config["gamma"]) / 0.01, 1 / LONGEST_STRETCH), 1.0)
+
+    @property
     def held_noise_share(self) -> float:
         config, timestep = self._policy.config, float(self._policy.run_state.clocks.timestep)
         if "held_noise" not in config.given and "held_noise" not in config.changes:
-            # Rewards that lie further off take longer to find.
-            timestep *= min(max((1 - config["gamma"]) / 0.01, 1 / LONGEST_STRETCH), 1.0)
+            timestep *= self._held_noise_pace
         return schedule_of(config["held_noise"])(timestep)
 
     def fragment_length(self, num_workers: int) -> int:

@@ -1,5 +1,6 @@
 """`Replayed`: the off-policy kind of experience."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -40,7 +41,12 @@ class Replayed(Experience):
             "makes the default round 4 steps for DQN, and 1 for SAC and TD3.",
             optional(positive_count),
         ),
-        "learning_starts": Setting(1000, "Env steps before the first update.", count),
+        "learning_starts": Setting(
+            1000,
+            "Env steps before the first update. None is 1,000, and above three continuous actions "
+            "as many for each, up to 10,000.",
+            optional(count),
+        ),
         "replay_capacity": Setting(100_000, "Rows that replay keeps.", positive_count),
         "n_step": Setting(1, "Steps of reward in a target.", positive_count),
         "prioritized_replay": Setting(False, "Replay rows with large errors more often.", boolean),
@@ -87,11 +93,26 @@ class Replayed(Experience):
         config = self._policy.config
         return Minibatching(config["train_batch_size"], config.get("num_sgd_iter", 1), None, False)
 
+    @functools.cached_property
+    def _caution(self) -> int:
+        """With many joints, long strides and an early start lock a body into its first gait."""
+        size = sum(leaf.size for leaf in self._policy.builder.actions.leaves if leaf.is_box)
+        return min(size, 10) if size > 3 else 1
+
+    @property
+    def _learning_starts(self) -> int:
+        steps = self._policy.config["learning_starts"]
+        return 1000 * self._caution if steps is None else steps
+
+    @property
+    def _held_noise_pace(self) -> float:
+        return super()._held_noise_pace * self._caution
+
     @property
     def is_warming_up(self) -> bool:
         """Only continuous learners, since a discrete one explores enough by itself."""
         clocks = self._policy.run_state.clocks
-        if clocks.offline_steps or clocks.timestep >= self._policy.config["learning_starts"]:
+        if clocks.offline_steps or clocks.timestep >= self._learning_starts:
             return False
         return all(leaf.is_box for leaf in self._policy.builder.actions.leaves)
 
@@ -111,7 +132,7 @@ class Replayed(Experience):
     def learn_from_env(self, rows: SampleBatch, env_steps: int, length: int, learn: Learn) -> None:
         self._add(rows)
         config, clocks = self._policy.config, self._policy.run_state.clocks
-        if clocks.timestep < config["learning_starts"] or not self.buffer.can_sample:
+        if clocks.timestep < self._learning_starts or not self.buffer.can_sample:
             return
         if config["gradient_steps"] is None:
             clocks.updates_owed += env_steps / self._policy.steps_per_update

@@ -190,11 +190,11 @@ class Policy(Trainable, PolicyDefinition):
             description = {"class_name": optimizer, "config": {"learning_rate": rate}}
             with devices.scope():
                 optimizer = keras.optimizers.get(description)
-        optimizer = optimizer or current
-        self._configurer.check_optimizer(optimizer)
-        devices.check_holds("The optimizer", optimizer.variables)
+        chosen: keras.optimizers.Optimizer = optimizer or current
+        self._configurer.check_optimizer(chosen)
+        devices.check_holds("The optimizer", chosen.variables)
         with devices.scope(), self._configurer.replacing_optimizer():
-            super().compile(optimizer, run_eagerly=run_eagerly, jit_compile=jit is True, **options)
+            super().compile(chosen, run_eagerly=run_eagerly, jit_compile=jit is True, **options)
         if brings_rate:
             self._configurer.take_rate_from_optimizer()
         self.learner.jit = jit

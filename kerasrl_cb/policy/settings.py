@@ -149,7 +149,8 @@ COMMON_SETTINGS = {
         0.0,
         "Share of training episodes in which a draw of exploration noise lasts up to "
         f"{LONGEST_HOLD} steps, or (timestep, share) points. A default's points are for "
-        f"`gamma=0.99`, and stretch with 1 / (1 - `gamma`), up to {LONGEST_STRETCH} times.",
+        f"`gamma=0.99`, and stretch with 1 / (1 - `gamma`), up to {LONGEST_STRETCH} times. "
+        "With replay, they shrink as the default `learning_starts` grows.",
         share_or_points,
     ),
     "weight_averaging_steps": Setting(

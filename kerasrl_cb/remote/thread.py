@@ -33,7 +33,7 @@ class ThreadWorkerSet(WorkerSet):
         self._thread = ThreadPoolExecutor(1, "kerasrl_cb sampler")
         # Each with the number of rounds that had been learned when it was sampled.
         self._waiting: deque[tuple[int, MultiAgentBatch]] = deque()
-        self._rounds = 0
+        self._rounds, self._has_thread = 0, False
         super().__init__(model, options, callbacks, config, metrics)
         self._local.acting_policies = copy.roster.policies
         self._send_weights()
@@ -62,8 +62,11 @@ class ThreadWorkerSet(WorkerSet):
     @contextlib.contextmanager
     def sampling_ahead(self, shape: RoundShape) -> Iterator[None]:
         self._send_weights()
-        sampling = self._thread.submit(self._sample, shape, self._rounds)
+        # The pool cannot wait for a thread whose start was interrupted, so that one does nothing.
+        if not self._has_thread:
+            self._has_thread = self._thread.submit(lambda: True).result()
         try:
+            sampling = self._thread.submit(self._sample, shape, self._rounds)
             yield
             sampling.result()
         except BaseException:

@@ -175,3 +175,24 @@ def test_weights_that_defaults_would_misread_name_the_settings(tmp_path):
         policy.load_weights(tmp_path / "plain.weights.h5")
     with pytest.raises(ValueError, match="layer_norm=False"):
         policy.set_state(trained.get_state())
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "warm_up", "last_held"),
+    [
+        (3, {}, 1000, 7999),
+        (6, {}, 6000, 1333),
+        (17, {}, 10_000, 799),
+        (6, {"learning_starts": 9}, 9, 1333),
+    ],
+)
+def test_many_actions_lengthen_the_warm_up_and_shorten_held_noise(size, given, warm_up, last_held):
+    box = gym.spaces.Box(-1, 1, (size,))
+    policy = rl.SAC(observation_space=box, action_space=box, **given)
+
+    def at(timestep):
+        policy.on_global_var_update({"timestep": timestep})
+        return policy.learner.experience
+
+    assert at(warm_up - 1).is_warming_up and not at(warm_up).is_warming_up
+    assert at(last_held).held_noise_share > 0 == at(last_held + 2).held_noise_share

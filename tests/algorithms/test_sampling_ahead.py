@@ -1,6 +1,7 @@
 """V-trace, and APPO and IMPALA in one process."""
 
 import _thread
+import signal
 import threading
 import time
 
@@ -170,7 +171,11 @@ def test_max_steps_and_checkpoints(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["env", "hook", "learner", "Ctrl-C"])
-def test_any_end_leaves_no_thread_and_gives_the_first_cause(fault):
+def test_any_end_leaves_no_thread_and_gives_the_first_cause(fault, request):
+    # A shell's background job starts with SIGINT ignored.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+
     def fail(*_):
         raise OSError(fault)
 

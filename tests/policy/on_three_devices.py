@@ -61,6 +61,15 @@ def test_updates_equal_those_of_one_device(case):
         assert all(np.array_equal(first, other) for other in others)
 
 
+def test_a_strategy_may_have_one_device():
+    alone = with_own_parts()
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        mirrored = with_own_parts()
+        fit(mirrored, "CartPole-v1")
+    fit(alone, "CartPole-v1")
+    assert_close(alone, mirrored)
+
+
 def test_each_device_gets_its_share_of_the_rows():
     shares = {}
 
