@@ -91,7 +91,7 @@ def self_play(get: Loader, name: str, arguments: tuple = (0.1,)) -> None:
     name="SelfPlayLeagueBasedCallbackOldAPIStack",
 )
 def leagues(get: Loader, name: str, arguments: tuple = (0.1,)) -> None:
-    """The older two would name a snapshot "main" in a third epoch, which RLlib refuses too."""
+    """The older two name a snapshot "main" when it wins twice, which RLlib refuses too."""
     np.random.seed(0)
     exploiters = [f"{kind}_exploiter_{n}" for kind in ("main", "league") for n in (0, 1)]
     model = league(*exploiters, "main_0")
