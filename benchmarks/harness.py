@@ -20,7 +20,7 @@ PEER_ENVIRONMENT = Path(os.environ.get("PEER_VENV", ROOT / ".venv-peers"))
 
 def on_all_cores(function: Callable[..., None], jobs: list[tuple[Any, ...]]) -> None:
     """For jobs that are not timed, each of which runs a process with `ONE_THREAD`."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(os.process_cpu_count()) as pool:
         list(pool.map(lambda job: function(*job), jobs))
 
 

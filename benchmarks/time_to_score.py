@@ -14,7 +14,7 @@ from benchmarks.learning_tasks import FIRST_SEED
 from benchmarks.races import RACES
 
 SEEDS = range(FIRST_SEED, FIRST_SEED + 3)
-MOST_SECONDS = 300.0
+MOST_SECONDS = 600.0
 
 
 def shown(times: list[float]) -> str:
