@@ -97,11 +97,12 @@ def driver_soak(seed: int) -> dict[str, Any]:
             command = [sys.executable, "-c", DRIVER, folder, str(seed)]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as driver:
                 assert driver.stdout is not None
-                lost += int(driver.stdout.readline()) < saved
-                second = driver.stdout.readline()
+                told = (int(line) for line in driver.stdout if line.strip().isdigit())
+                lost += next(told) < saved
+                second = next(told)
                 time.sleep(generator.uniform(0, 0.5))
                 driver.kill()
-                saved = int([second, *driver.stdout][-1])
+                saved = max([second, *told])
     return {"lost": lost, "steps": saved}
 
 

@@ -11,7 +11,7 @@ import gymnasium as gym
 
 import kerasrl_cb as rl
 
-TURNS, ROUNDS = 5, 10
+TURNS, ROUNDS = 5, 5
 
 
 class Waiting(gym.Wrapper):
@@ -54,6 +54,12 @@ def in_one_process() -> None:
             rl.Algorithm(rl.PPO(seed=0), env, **options) as ppo,
             rl.Algorithm(rl.APPO(seed=0), env, **options) as appo,
         ):
+            # As many passes as make learning take about as long as sampling.
+            timers = [ppo.train() for _ in range(2)][1]["timers"]
+            ratio = timers["sample_time_s"] / timers["learn_time_s"]
+            passes = max(round(ppo.config["num_sgd_iter"] * ratio), 1)
+            for run in (ppo, appo):
+                run.get_policy().configure(num_sgd_iter=passes)
             turns = [(ppo.train(), appo.train()) for _ in range(TURNS + 1)][1:]
         ratios = [ahead["steps_per_second"] / plain["steps_per_second"] for plain, ahead in turns]
         share = statistics.median(
