@@ -28,10 +28,10 @@ def report(results: Results) -> None:
             scores = [run["score"] for run in runs]
             label = ", ".join([task.policy, *(f"`{k}={v}`" for k, v in task.settings.items())])
             env = task.env
-            if task.reward_scale == 1.0:
-                curves[f"{task.policy}: {env}"] = runs
-            else:
+            if task.reward_scale != 1.0:
                 env += f", rewards × {task.reward_scale:,g}"
+            elif not name.endswith("-without"):
+                curves[f"{task.policy}: {env}"] = runs
             median, every = shown(statistics.median(scores)), "; ".join(map(shown, scores))
             rows.append([label, env, f"{task.steps:,}", f"**{median}**", task.target, every])
     write_table("learning", ["Policy", "Env", "Steps", "Median", "Target", "Every seed"], rows)
