@@ -255,7 +255,7 @@ def test_layers_that_the_converters_lack(kind, format, tmp_path):
 
 
 def test_a_runner_that_differs_from_tensorflow_is_not_trusted(tmp_path, monkeypatch):
-    # LiteRT's own softplus stops at 88.
+    # Past 88, LiteRT's own softplus saturates or overflows, depending on the CPU.
     monkeypatch.delitem(portable.FOR_LITERT, "Softplus")
     env = AnySpaces(spaces.Box(900, 1100, (3,)), spaces.Discrete(4))
     policy = small_ppo(activation="softplus", normalize_observations=False)
@@ -264,7 +264,8 @@ def test_a_runner_that_differs_from_tensorflow_is_not_trusted(tmp_path, monkeypa
     np.testing.assert_allclose(batch["action_logp"], learned, atol=1e-3)
     falling = np.linspace([1.0] * 3, 0.5, 8).T
     policy.policy_network.torso.hidden[0].set_weights([falling, np.zeros(8)])
-    policy.policy_network.head.set_weights([np.eye(8, 4), np.arange(4.0)])
+    # The right action is 1. Saturated units pick 3, and NaNs pick 0.
+    policy.policy_network.head.set_weights([np.eye(8, 4)[:, [1, 0, 2, 3]], np.arange(4.0)])
     with pytest.raises(ValueError, match="would act differently in litert"):
         policy.export(tmp_path / "policy.tflite", "litert")
     assert not list(tmp_path.iterdir())
