@@ -16,8 +16,7 @@ TURNS, ROUNDS = 5, 5
 
 class Waiting(gym.Wrapper):
     def step(self, action: int) -> tuple:
-        if self.np_random.random() < 0.125:
-            time.sleep(0.0001)
+        time.sleep(0.0002)
         return super().step(action)
 
 
