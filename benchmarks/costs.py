@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import Results, run_module
-from benchmarks.workloads import WORKLOADS, make_env
+from benchmarks.workloads import WORKLOADS, WaitingCartPole, make_env
 from kerasrl_cb.remote.replicas import Mirror
 
 TURNS = 9
@@ -135,12 +135,6 @@ def re3_memory() -> Any:
     return {"seconds": seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3}
 
 
-class Waiting(gym.Wrapper):
-    def step(self, action: Any) -> Any:
-        time.sleep(0.005)
-        return super().step(action)
-
-
 def workers() -> Any:
     """PPO's defaults on an env that waits 5 ms a step, two copies per worker."""
     import cloudpickle
@@ -153,7 +147,7 @@ def workers() -> Any:
         policy = rl.PPO(seed=0)
         with rl.Algorithm(
             policy,
-            lambda: Waiting(gym.make("CartPole-v1")),
+            lambda: WaitingCartPole(0.005),
             num_workers=count,
             num_envs=2,
             steps_per_epoch=1,

@@ -5,38 +5,22 @@ python -m benchmarks.overlap [workers]
 
 import statistics
 import sys
-import time
-
-import gymnasium as gym
 
 import kerasrl_cb as rl
+from benchmarks.workloads import WaitingCartPole
 
 TURNS, ROUNDS = 5, 5
 
 
-class Waiting(gym.Wrapper):
-    def step(self, action: int) -> tuple:
-        time.sleep(0.0002)
-        return super().step(action)
-
-
-class Uneven(gym.Wrapper):
-    """Waits 2 ms a step, and five times as long on the second worker."""
-
-    def __init__(self, config: rl.EnvContext) -> None:
-        super().__init__(gym.make("CartPole-v1"))
-        self._seconds = 0.01 if config.worker_index == 2 else 0.002
-
-    def step(self, action: int) -> tuple:
-        time.sleep(self._seconds)
-        return super().step(action)
+def uneven(config: rl.EnvContext) -> WaitingCartPole:
+    return WaitingCartPole(0.01 if config.worker_index == 2 else 0.002)
 
 
 def on_uneven_workers() -> None:
     for count in (1, 2, 4, 8):
         for kind in (rl.PPO, rl.APPO):
             options = {"num_workers": count, "num_envs": 1, "steps_per_epoch": count * 512}
-            with rl.Algorithm(kind(seed=0, rollout_fragment_length=128), Uneven, **options) as run:
+            with rl.Algorithm(kind(seed=0, rollout_fragment_length=128), uneven, **options) as run:
                 speeds = [run.train()["steps_per_second"] for _ in range(4)][1:]
             print(f"{count} workers, {kind.__name__}: {statistics.median(speeds):,.0f} steps/s")
 
@@ -45,7 +29,7 @@ def in_one_process() -> None:
     envs = {
         "CartPole": "CartPole-v1",
         "Acrobot": "Acrobot-v1",
-        "a CartPole that waits": lambda: Waiting(gym.make("CartPole-v1")),
+        "a CartPole that waits": lambda: WaitingCartPole(0.0002),
     }
     for name, env in envs.items():
         options = {"steps_per_epoch": ROUNDS * 2048}

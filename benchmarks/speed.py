@@ -22,7 +22,7 @@ def time_once(library: str, workload: str, seconds: float, threads: int) -> floa
 
 def measure(workload: str, repeats: int, seconds: float) -> list[dict[str, float]]:
     """The libraries take turns. The first turn finds each peer's better number of threads."""
-    cores = os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     options = dict.fromkeys(WORKLOADS[workload].peers, sorted({1, cores}))
     turns = []
     for _ in range(repeats):

@@ -1,5 +1,6 @@
 """The speed workloads. Every library gets the same env, networks, batches and updates."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,3 +73,13 @@ def make_env(workload: Workload) -> Any:
 
         return simple_spread_v4.parallel_env()
     return gym.make(workload.env)
+
+
+class WaitingCartPole(gym.Wrapper):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self._seconds = seconds
+
+    def step(self, action: Any) -> Any:
+        time.sleep(self._seconds)
+        return super().step(action)
