@@ -22,7 +22,7 @@ def main(env="Acrobot-v1", trials=6, epochs=2, steps_per_epoch=10_000, folder=Pa
     )
     tuner.search(env, epochs=epochs, steps_per_epoch=steps_per_epoch, validation_episodes=2)
     print(tuner.get_best_hyperparameters()[0].values)
-    return tuner.oracle.get_best_trials()[0].metrics.get_last_value("episode_return_mean")
+    return tuner.oracle.get_best_trials()[0].score
 
 
 if __name__ == "__main__":

@@ -46,8 +46,8 @@ EXAMPLES = {
         lambda r: min(r.values()) > 60,
     ),
     "tuning": (
-        SHORT | {"env": "CartPole-v1", "trials": 2, "epochs": 1, "steps_per_epoch": 12_000},
-        lambda steps: steps > 35,
+        SHORT | {"env": "CartPole-v1", "trials": 2, "epochs": 1},
+        lambda steps: steps > 100,
     ),
 }
 
