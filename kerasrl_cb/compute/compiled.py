@@ -52,9 +52,8 @@ class Compiled:
         self._function = function
         self._example = tree_map(lambda leaf: leaf[:1].copy(), example)
         self._dtypes = [leaf.dtype for leaf in tree_leaves(self._example)]
-        self._flat_names = (
-            None if any(type(c) is not np.ndarray for c in example.values()) else sorted(example)
-        )
+        is_flat = all(type(column) is np.ndarray for column in example.values())
+        self._flat_dtypes = sorted((k, v.dtype) for k, v in example.items()) if is_flat else []
         self._lock = threading.Lock()
         self._num_live_calls, self._next_kept_call = 0, 1
         self._kept: deque[Columns] = deque(maxlen=_KEPT_CALLS)
@@ -97,9 +96,9 @@ class Compiled:
         return self._run_live(leaves)
 
     def _leaves(self, columns: Columns) -> list[np.ndarray]:
-        names = self._flat_names
-        leaves = [columns[name] for name in names] if names else tree_leaves(columns)
-        return list(map(np.ascontiguousarray, leaves, self._dtypes, strict=True))
+        if self._flat_dtypes:
+            return [np.asarray(columns[name], dtype) for name, dtype in self._flat_dtypes]
+        return list(map(np.asarray, tree_leaves(columns), self._dtypes, strict=True))
 
     def _run_live(self, leaves: list[np.ndarray]) -> Tree:
         self._num_live_calls += 1

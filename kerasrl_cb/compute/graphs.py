@@ -80,6 +80,11 @@ def definitions_named_by_content(function: ConcreteFunction) -> list[FunctionDef
     return list(graph.library.function)
 
 
+def content_name(function: ConcreteFunction) -> str:
+    """The same for functions that compute the same, whatever their layers are called."""
+    return definitions_named_by_content(function)[-1].signature.name
+
+
 def _content_digest(original: FunctionDef) -> bytes:
     """Leaves out the names of nodes and arguments, which carry Keras's running layer numbers."""
     definition = FunctionDef()

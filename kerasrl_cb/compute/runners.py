@@ -6,17 +6,22 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.types.experimental import ConcreteFunction
 
 from kerasrl_cb.compute.agreement import Reference
 from kerasrl_cb.compute.converters import litert_interpreter, litert_model
+from kerasrl_cb.compute.graphs import content_name
 from kerasrl_cb.compute.private_tensorflow import FlatCall, VariableReader
-from kerasrl_cb.compute.tracing import trace
+from kerasrl_cb.compute.tracing import TRACING_LOCK, trace
 from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
 
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
 Function = Callable[[Tree], Tree]
 # What a first call raises if XLA cannot compile the function.
 XLA_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
+_KEPT_LITE_MODELS = 64
+# The least recently used comes first.
+_lite_models: dict[tuple[object, ...], bytes] = {}
 
 
 class EagerRunner:
@@ -56,6 +61,19 @@ class XlaRunner(GraphRunner):
         self._call.share_compiled_code()
 
 
+def _converted_once(function: ConcreteFunction, specs: Sequence[tf.TensorSpec]) -> bytes:
+    """Weights are inputs, so clones, reloaded policies and a tuner's trials share one model."""
+    if function.captured_inputs:
+        # A conversion freezes these tensors, which are no part of the function's content.
+        return litert_model(function, specs)
+    key = content_name(function), *specs
+    with TRACING_LOCK:
+        _lite_models[key] = model = _lite_models.pop(key, None) or litert_model(function, specs)
+        if len(_lite_models) > _KEPT_LITE_MODELS:
+            del _lite_models[next(iter(_lite_models))]
+    return model
+
+
 class LiteRunner:
     """A fixed number of rows, on a copy of the weights that is renewed after `is_stale` is set.
 
@@ -87,21 +105,22 @@ class LiteRunner:
         concrete = trace(flat, specs)
         if concrete.variables:
             raise ValueError("A variable outside Keras's tracking would be frozen.")
-        self._interpreter = litert_interpreter(litert_model(concrete, specs))
+        self._interpreter = litert_interpreter(_converted_once(concrete, specs))
         self._reference = Reference(concrete)
 
         # The converter reorders inputs and outputs, so both are matched by name.
         signature = self._interpreter.get_signature_runner()
         given, taken = signature.get_input_details(), signature.get_output_details()
         indices = [given[f"in{index}"]["index"] for index in range(len(specs))]
-        self._inputs = indices[: len(inputs)]
+        self._inputs = list(enumerate(indices[: len(inputs)]))
         self._weights = indices[len(inputs) :]
         self._read_weights = VariableReader([variable.value for variable in variables])
         self._outputs = [taken[f"out{index}"]["index"] for index in range(len(taken))]
         is_flat = isinstance(self._template, dict) and not any(
             isinstance(part, dict | tuple) for part in self._template.values()
         )
-        self._names = sorted(self._template) if is_flat else None
+        names = sorted(self._template) if is_flat else []
+        self._named_outputs = list(zip(names, self._outputs, strict=is_flat))
         self.is_stale = True
         self.num_calls, self.next_check = 0, 1
 
@@ -115,14 +134,14 @@ class LiteRunner:
         if self.is_stale:
             self._load_weights()
         self.num_calls += 1
+        # Plain loops: between two env steps, `zip` and `map` cost more than LiteRT's copies.
         interpreter = self._interpreter
-        for index, leaf in zip(self._inputs, leaves, strict=True):
-            interpreter.set_tensor(index, leaf)
+        for place, index in self._inputs:
+            interpreter.set_tensor(index, leaves[place])
         interpreter.invoke()
-        outputs = map(interpreter.get_tensor, self._outputs)
-        if self._names:
-            return dict(zip(self._names, outputs, strict=True))
-        return tree_like(self._template, outputs)
+        if self._named_outputs:
+            return {name: interpreter.get_tensor(index) for name, index in self._named_outputs}
+        return tree_like(self._template, map(interpreter.get_tensor, self._outputs))
 
     def difference(self, leaves: Sequence[np.ndarray], outputs: Tree) -> str | None:
         """How the latest call's outputs differ from TensorFlow's on the same weights."""

@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from kerasrl_cb.envs.vector_view import VectorView
-from kerasrl_cb.spaces.layout import FLOAT32_MAX, MASK_KEY, Layout
+from kerasrl_cb.spaces.layout import FLOAT32_MAX, MASK_KEY, Layout, sum_of_squares
 from kerasrl_cb.utils.aliases import Advising
 
 AGENT_ID = "agent0"
@@ -228,7 +228,7 @@ def reward_array(rewards: Any) -> np.ndarray:
         if not all(np.size(r) == 1 and np.asarray(r).dtype.kind in "biuf" for r in rewards):
             raise ValueError(f"a reward is not a single number: {rewards!r}") from None
         array = np.array([np.ravel(reward)[0] for reward in rewards], float)
-    if not array.dot(array) < FLOAT32_MAX**2:
+    if not sum_of_squares(array) < FLOAT32_MAX**2:
         raise ValueError(f"the reward is {'NaN' if np.isnan(array).any() else 'infinite'}")
     return array
 

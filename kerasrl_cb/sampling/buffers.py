@@ -6,7 +6,7 @@ None means all of them, which is one slice assignment per column while their cur
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -23,6 +23,8 @@ Places = int | tuple[int, slice] | np.ndarray
 ID_COLUMNS = ("t", "eps_id", "env_id", "agent_index")
 NEW_STATE = f"new_{GLOBAL_STATE}"
 _MASKS = ("action_mask", "new_action_mask")
+# Stacking fewer steps costs more than writing each.
+_MIN_STACKED_STEPS = 4
 
 
 def _read(column: Tree, at: Places) -> Tree:
@@ -70,6 +72,7 @@ class OpenRows(Protocol):
     def read(self, name: str, slots: Slots) -> Tree: ...
     def steps_taken(self, slots: Slots) -> np.ndarray: ...
     def inputs(self, slots: Slots) -> dict[str, Tree]: ...
+    def inputs_after(self, outcome: Mapping[str, Tree]) -> dict[str, Tree]: ...
 
 
 class SlotBuffers:
@@ -86,6 +89,8 @@ class SlotBuffers:
         self._memory = [(f"state_in_{i}", f"state_out_{i}") for i in range(self.num_states)]
         self._config = policy.config
         self._input_names = ["obs", *(name for name, _ in self._memory)]
+        # Each input, and the column of the row before that it comes from.
+        self._sources = [("obs", "new_obs"), *self._memory, (GLOBAL_STATE, NEW_STATE), _MASKS]
 
         # Rows before `first_row` are history, kept over a cut for the views.
         self.first_row = max((view.look_back for view in views.values()), default=0)
@@ -202,6 +207,10 @@ class SlotBuffers:
                 inputs[name] = self._view(view, self.cursor[every], every, np.zeros_like(every))
         return inputs
 
+    def inputs_after(self, outcome: Mapping[str, Tree]) -> dict[str, Tree]:
+        """Those of the next step's inputs that this outcome holds, which views are not."""
+        return {name: outcome[source] for name, source in self._sources if source in outcome}
+
     def write(self, slots: Slots, columns: Mapping[str, Tree]) -> None:
         self._writes_open_rows = True
         self._put(self._open_rows(slots), columns)
@@ -239,31 +248,52 @@ class SlotBuffers:
         else:
             ids = _read(self._ids, at)
             _write(self._ids, following, ids + _one_step(len(ids)))
-        carried = {"obs": outcome["new_obs"]}
-        if "new_action_mask" in outcome:
-            carried["action_mask"] = outcome["new_action_mask"]
-        if NEW_STATE in outcome:
-            carried[GLOBAL_STATE] = outcome[NEW_STATE]
+        carried = self.inputs_after(outcome)
         for state_in, state_out in self._memory:
             carried[state_in] = _read(self._columns[state_out], at)
         self._put(following, carried)
 
-    def fill(self, ids: np.ndarray, rows: Mapping[str, Tree]) -> None:
-        """Closes several steps of all slots at once, from arrays of time × slots, inputs too."""
-        count, num_slots = ids.shape[:2]
-        if (needed := int(self.cursor.max()) + count) > self._length:
+    def close_steps(self, outcomes: Sequence[Mapping[str, Tree]]) -> None:
+        """`close` for all slots, once per outcome. None may end an episode."""
+        if len(outcomes) < _MIN_STACKED_STEPS:
+            for outcome in outcomes:
+                self.close(None, outcome)
+            return
+        rows = tree_map(lambda *steps: np.array(steps), *outcomes)
+        times = np.arange(1, len(outcomes) + 1)[:, None, None]
+        ids = self.ids(None) + times * _one_step(len(self.cursor))
+        self._put_steps(0, len(outcomes), rows)
+        following = self._put_steps(1, len(outcomes), self.inputs_after(rows))
+        _write(self._ids, following, ids)
+        self._move_cursors(len(outcomes))
+
+    def _put_steps(self, offset: int, count: int, rows: Mapping[str, Tree]) -> slice | np.ndarray:
+        """Writes arrays of time × slots from `offset` after the open rows, and says where."""
+        num_slots = len(self.cursor)
+        if (needed := int(self.cursor.max()) + offset + count) > self._length:
             self._grow(2 * needed, num_slots)
         at: slice | np.ndarray
-        if (first := self._shared_cursor) is None:
-            at = (self.cursor + np.arange(count)[:, None]) * num_slots + np.arange(num_slots)
+        if self._shared_cursor is None:
+            times = self.cursor + np.arange(offset, offset + count)[:, None]
+            at = times * num_slots + np.arange(num_slots)
         else:
-            at, self._shared_cursor = slice(first, first + count), first + count - 1
+            at = slice(self._shared_cursor + offset, self._shared_cursor + offset + count)
         for name, values in rows.items():
             if name not in self._columns:
                 self._allocate(name, tree_rows(values, 0))
             _write(self._columns[name], at, values)
+        return at
+
+    def _move_cursors(self, count: int) -> None:
+        self.cursor += count
+        if self._shared_cursor is not None:
+            self._shared_cursor += count
+
+    def fill(self, ids: np.ndarray, rows: Mapping[str, Tree]) -> None:
+        """Closes several steps of all slots at once, from arrays of time × slots, inputs too."""
+        at = self._put_steps(0, len(ids), rows)
         _write(self._ids, at, ids)
-        self.cursor += count - 1
+        self._move_cursors(len(ids) - 1)
         self.close(None, {"new_obs": tree_rows(rows["new_obs"], -1)})
         self.live[:] = ~(rows["terminateds"][-1] | rows["truncateds"][-1])
 

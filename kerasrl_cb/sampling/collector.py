@@ -111,6 +111,11 @@ class BatchedCollector:
         """Stores an action and its outcome for each slot, or for all if `slots` is None."""
         self._buffers[policy_id].close(slots, row)
 
+    def close_steps(self, policy_id: str, rows: Sequence[Mapping[str, Tree]]) -> None:
+        """Stores several steps of all slots, in which no episode ends and none is watched."""
+        self._buffers[policy_id].close_steps(rows)
+        self.tally.add_stretch([row["rewards"] for row in rows])
+
     def fill_slots(self, policy_id: str, ids: np.ndarray, rows: Mapping[str, Tree]) -> None:
         """Stores whole steps of all slots, among which episodes may end and start."""
         self._buffers[policy_id].fill(ids, rows)

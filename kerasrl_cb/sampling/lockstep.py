@@ -1,5 +1,6 @@
 """Sampling from single-agent envs: copy i keeps slot i, and no step loops over them unwatched."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -7,15 +8,18 @@ import numpy as np
 from kerasrl_cb.data.sample_batch import DEFAULT_POLICY_ID, object_column
 from kerasrl_cb.envs.base import AGENT_ID, snapshot
 from kerasrl_cb.envs.single_agent import SingleAgentEnvs, Steps
+from kerasrl_cb.sampling.actor import Columns
 from kerasrl_cb.sampling.buffers import ID_COLUMNS
 from kerasrl_cb.sampling.episode import AgentHistory, Info
 from kerasrl_cb.sampling.sampler import Sampler
-from kerasrl_cb.utils.trees import Tree, tree_rows
+from kerasrl_cb.utils.trees import tree_rows
 
 if TYPE_CHECKING:
     from kerasrl_cb.sampling.worker import RolloutWorker
 
 _FEW_ENVS = 64
+# A stretch's rows are copied once more, which pays only while they are small and in the cache.
+_MAX_STRETCH_STEPS, _MAX_STRETCH_BYTES = 64, 256_000
 
 
 class LockstepSampler(Sampler):
@@ -42,6 +46,12 @@ class LockstepSampler(Sampler):
     def _prepare(self, *, keeps_rows: bool) -> None:
         super()._prepare(keeps_rows=keeps_rows)
         self._actor = self.policy.action_runner
+        views = self.policy.config["view_requirements"].values()
+        # Hooks, views and scripts need each step as soon as it is taken.
+        self._needs_each_step = self.is_watched or any(v.used_for_compute_actions for v in views)
+        fitting = _MAX_STRETCH_BYTES // (self.env.num_envs * self.env.observations.row_bytes or 1)
+        is_single = self._needs_each_step or self._actor.is_scripted
+        self._most_steps = 1 if is_single else min(fitting, _MAX_STRETCH_STEPS) + 1
 
     def _draw_noise(self, length: int) -> np.ndarray:
         noise = self._actor.noise(self.generator, length * self.env.num_envs)
@@ -50,7 +60,12 @@ class LockstepSampler(Sampler):
     def _play(self, length: int) -> None:
         if length > 1 and not self._actor.is_scripted:
             self._noise = list(self._draw_noise(length)[::-1])
-        super()._play(length)
+        while length:
+            if self.idle or self.worker.is_cancelled:
+                self._advance()
+                length -= 1
+            else:
+                length -= self._take_steps(min(length, self._most_steps), None)
 
     def _start(self, indices: list[int]) -> None:
         if new := [index for index in indices if index not in self._created]:
@@ -90,31 +105,56 @@ class LockstepSampler(Sampler):
         return bool(faults)
 
     def _step(self) -> None:
-        buffers = self.buffers
-        running = np.flatnonzero(buffers.live) if self.idle else None
-        # Idle slots act too and are ignored, so that the actor always sees one shape.
-        inputs = buffers.inputs(None)
-        if (blocked := self._actor.first_blocked_row(inputs, running)) is not None:
-            raise self.blocked_agent(blocked if running is None else running[blocked])
-        if self._noise:
-            inputs["noise"] = self._noise.pop()
-        if self.seeded and self.explore:
-            inputs["noise"] = self.seeded_noise(self._actor, range(self.env.num_envs))
-        elif self._held.share:
-            inputs["noise"] = self._held.hold(self._actor.noise_for(inputs, self.generator))
-        outputs = self._actor.act(inputs, self.generator, explore=self.explore, steady=True)
-        if self._clips_actions:
-            outputs["env_actions"] = self.env.actions.clip(outputs["env_actions"])
-        steps = self.env.step(outputs["env_actions"], running)
+        self._take_steps(1, np.flatnonzero(self.buffers.live) if self.idle else None)
+
+    def _take_steps(self, most: int, running: np.ndarray | None) -> int:
+        """A stretch of steps in which every env just goes on, and one more. Gives their number."""
+        inputs = self.buffers.inputs(None)
+        has_masks = "action_mask" in inputs
+        stretch: list[Columns] = []
+        try:
+            while True:
+                outputs = self._act(inputs, running)
+                steps = self.env.step(outputs["env_actions"], running)
+                if (
+                    len(stretch) + 1 == most
+                    or steps is None
+                    or steps.any_ended
+                    or steps.indices is not None
+                    or (steps.masks is None) is has_masks
+                    or self.worker.is_cancelled
+                ):
+                    break
+                stretch.append(self._row(steps, outputs))
+                inputs = self.buffers.inputs_after(stretch[-1])
+        finally:
+            if stretch:
+                self.collector.close_steps(DEFAULT_POLICY_ID, stretch)
         if steps is not None:
             self._record(
                 steps, outputs if steps.indices is None else tree_rows(outputs, steps.indices)
             )
         if self.env.faults:
             self._handled_faults()
+        return len(stretch) + 1
 
-    def _record(self, steps: Steps, outputs: dict[str, Tree]) -> None:
-        slots = steps.indices
+    def _act(self, inputs: Columns, running: np.ndarray | None) -> Columns:
+        """Idle slots act too and are ignored, so that the actor always sees one shape."""
+        actor = self._actor
+        if (blocked := actor.first_blocked_row(inputs, running)) is not None:
+            raise self.blocked_agent(blocked if running is None else running[blocked])
+        if self._noise:
+            inputs["noise"] = self._noise.pop()
+        if self.seeded and self.explore:
+            inputs["noise"] = self.seeded_noise(actor, range(self.env.num_envs))
+        elif self._held.share:
+            inputs["noise"] = self._held.hold(actor.noise_for(inputs, self.generator))
+        outputs = actor.act(inputs, self.generator, explore=self.explore, steady=True)
+        if self._clips_actions:
+            outputs["env_actions"] = self.env.actions.clip(outputs["env_actions"])
+        return outputs
+
+    def _row(self, steps: Steps, outputs: Columns) -> Columns:
         row = {
             **outputs,
             "new_obs": steps.observations,
@@ -124,11 +164,15 @@ class LockstepSampler(Sampler):
         }
         if steps.masks is not None:
             row["new_action_mask"] = steps.masks
-        infos = list(map(snapshot, steps.infos)) if self.keeps_infos or self.is_watched else []
         if self.keeps_infos:
-            row["infos"] = object_column(infos)
+            row["infos"] = object_column(list(map(snapshot, steps.infos)))
+        return row
+
+    def _record(self, steps: Steps, outputs: Columns) -> None:
+        slots, row = steps.indices, self._row(steps, outputs)
         self.collector.close_slots(DEFAULT_POLICY_ID, slots, row)
         if self.is_watched:
+            infos = row["infos"] if self.keeps_infos else list(map(snapshot, steps.infos))
             self._update_episodes(steps, outputs, infos)
         else:
             self.tally.add_unwatched(slots, steps.rewards)
@@ -138,7 +182,7 @@ class LockstepSampler(Sampler):
             successes = steps.successes(np.flatnonzero(ended))
             self._end(every[ended], every[ended & ~steps.terminated], successes)
 
-    def _update_episodes(self, steps: Steps, outputs: dict[str, Tree], infos: list[Info]) -> None:
+    def _update_episodes(self, steps: Steps, outputs: Columns, infos: Sequence[Info]) -> None:
         indices = range(len(infos)) if steps.indices is None else steps.indices.tolist()
         outcomes = (steps.rewards.tolist(), steps.terminated.tolist(), steps.truncated.tolist())
         for row, (index, reward, terminated, truncated) in enumerate(

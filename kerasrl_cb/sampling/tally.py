@@ -45,6 +45,12 @@ class Tally:
         else:
             self._returns[envs] += rewards
 
+    def add_stretch(self, rewards: list[np.ndarray]) -> None:
+        """`add_unwatched` for all envs, once per step."""
+        self.env_steps += len(rewards) * len(self._returns)
+        # Added in order, so that a return has the same bits as a watched episode's.
+        self._returns = np.add.accumulate([self._returns, *rewards])[-1]
+
     def add_unwatched_steps(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
         """Of time × envs. Gives the returns of the episodes that ended, in order of time."""
         self.env_steps += rewards.size

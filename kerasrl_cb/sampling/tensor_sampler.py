@@ -24,12 +24,8 @@ class TensorSampler(LockstepSampler):
     _is_compiled = False
 
     def _play(self, length: int) -> None:
-        views = self.policy.config["view_requirements"].values()
         self._is_compiled = not (
-            self.is_watched
-            or self._held.share
-            or self._clips_actions
-            or any(view.used_for_compute_actions for view in views)
+            self._needs_each_step or self._held.share or self._clips_actions
         ) and self._play_compiled(length)
         if not self._is_compiled:
             super()._play(length)

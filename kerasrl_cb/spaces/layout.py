@@ -21,6 +21,15 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 MIN_CONVOLVED_SIDE = 36
 # Envs write the dtype's largest value to mean "no bound".
 UNBOUNDED = 1e18
+# For more, BLAS wakes threads, which then spin on the cores that the learner needs.
+_MAX_BLAS_SIZE = 8192
+
+
+def sum_of_squares(array: np.ndarray) -> float:
+    """The cheapest way to see that no value is NaN or huge."""
+    if array.size <= _MAX_BLAS_SIZE:
+        return float(np.vdot(array, array))
+    return float(np.einsum("i,i", array.ravel(), array.ravel()))
 
 
 class Leaf:
@@ -117,9 +126,8 @@ class Leaf:
                     f"but its space {self.space} has shape {self.shape}"
                 )
             array = array.reshape(-1, *self.shape)
-        # The dot product is the cheapest way to see that nothing is NaN or huge.
         is_float = array.dtype is self.dtype and self.dtype.kind == "f"
-        if is_float and float(np.vdot(array, array)) < FLOAT32_MAX:
+        if is_float and sum_of_squares(array) < FLOAT32_MAX:
             return array
         self._check_values(array)
         return array.astype(self.dtype, copy=False)
@@ -147,10 +155,12 @@ class Leaf:
                 )
 
     def rows(self, array: np.ndarray) -> list[Tree]:
-        # Left to itself, an array's iterator ends on an exception that costs more than its rows.
-        rows = itertools.islice(array.copy(), len(array))
-        # A scalar Box does not contain NumPy's scalars.
-        return list(map(np.array, rows) if self.is_box and array.ndim == 1 else rows)
+        if self.is_box and array.ndim == 1:
+            # A scalar Box does not contain NumPy's scalars.
+            return list(map(np.array, array))
+        own = array.copy()
+        # An array's iterator ends on an exception that costs more than its rows.
+        return [own[row] for row in range(len(own))]
 
     def to_sample(self, values: np.ndarray) -> np.ndarray:
         """Actions as the env received them, in the terms of the action distribution."""

@@ -123,3 +123,26 @@ def test_the_actions_drawn_do_not_depend_on_the_fragment_length(length):
         return batch["actions"][np.argsort(batch["env_id"], kind="stable")]
 
     np.testing.assert_array_equal(actions(length), actions(1))
+
+
+@needs_litert
+def test_policies_of_one_shape_share_a_conversion_but_not_their_weights(monkeypatch):
+    conversions, convert = [], runners.litert_model
+    monkeypatch.setattr(runners, "_lite_models", {})
+    monkeypatch.setattr(runners, "litert_model", lambda *x: conversions.append(x) or convert(*x))
+    for seed, activation, expected in [(0, "tanh", 1), (1, "tanh", 1), (1, "relu", 2)]:
+        policy = small_ppo(seed=seed, activation=activation)
+        rows = sample(policy, "CartPole-v1")
+        assert len(conversions) == expected
+        values = policy.compute_actions(rows["obs"])[2]["vf_preds"]
+        np.testing.assert_allclose(rows["vf_preds"], values, atol=1e-5)
+        assert uses_litert(policy)
+
+
+@needs_litert
+def test_functions_that_differ_in_a_captured_tensor_share_no_conversion():
+    ones = np.ones((1, 1000), np.float32)
+    for factor in (2.0, 3.0):
+        table = tf.constant(factor * ones)
+        runner = runners.LiteRunner(lambda x, table=table: {"y": x * table}, ones, [])
+        np.testing.assert_array_equal(runner([ones])["y"], factor * ones)
