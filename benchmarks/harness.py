@@ -36,20 +36,28 @@ def peer_python(suffix: str) -> str:
     return str(python)
 
 
-def run_module(
+def start_module(
     module: str,
     *arguments: Any,
     peer: bool = False,
     suffix: str = "",
     variables: dict[str, str] | None = None,
-) -> Any:
-    """Runs a module in a new process, and returns the JSON on its last line of output."""
+    **streams: Any,
+) -> subprocess.Popen[str]:
     command = [peer_python(suffix) if peer else sys.executable, "-m", module, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {})
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, **streams
+    )
+
+
+def run_module(module: str, *arguments: Any, **options: Any) -> Any:
+    """Runs a module in a new process, and returns the JSON on its last line of output."""
+    process = start_module(module, *arguments, **options, stderr=subprocess.PIPE)
+    output, errors = process.communicate()
+    if process.returncode:
+        raise RuntimeError(f"{module} failed on {arguments}:\n{errors[-3000:]}")
+    return json.loads(output.splitlines()[-1])
 
 
 class Results(dict[str, Any]):

@@ -20,6 +20,7 @@ import tensorflow as tf
 
 import kerasrl_cb as rl
 from benchmarks.harness import Results, write_table
+from benchmarks.hindsight import BitFlip
 
 SPACES = {
     "observation_space": gym.spaces.Box(-1, 1, (17,)),
@@ -181,6 +182,63 @@ def re3(size: int) -> Iterator[Callable[[], Any]]:
     yield lambda: callback.on_learn_on_batch(policy=policy, train_batch=batch, result={})
 
 
+@case("A PPO round on a compiled Acrobot, by envs", 100)
+def compiled(size: int) -> Iterator[Callable[[], Any]]:
+    policy = rl.PPO(rollout_fragment_length=40, minibatch_size=1000, num_sgd_iter=2)
+    yield from rounds(policy, rl.tensor_envs.Acrobot(), size)
+
+
+@case("An APPO round on Pendulum, by envs", 4)
+def appo(size: int) -> Iterator[Callable[[], Any]]:
+    yield from rounds(rl.APPO(rollout_fragment_length=50), "Pendulum-v1", size)
+
+
+@case("A DQN round of 60 steps with `hindsight`, by envs", 2)
+def hindsight(size: int) -> Iterator[Callable[[], Any]]:
+    policy = rl.DQN(hindsight=True, rollout_fragment_length=60, learning_starts=0)
+    yield from rounds(policy, BitFlip, size)
+
+
+@case("A DQN round of 20 steps with `use_lstm`, by envs", 2)
+def memory(size: int) -> Iterator[Callable[[], Any]]:
+    policy = rl.DQN(use_lstm=True, rollout_fragment_length=20, learning_starts=0)
+    yield from rounds(policy, "Acrobot-v1", size)
+
+
+@case("`predict` on 1,000 sets, by entities in each", 10)
+def entities(size: int) -> Iterator[Callable[[], Any]]:
+    space = gym.spaces.Sequence(SPACES["observation_space"], stack=True)
+    policy = rl.PPO(**SPACES | {"observation_space": space}, max_entities=size)
+    sets = list(transitions(1000 * size)["obs"].reshape(1000, size, -1))
+    yield lambda: policy.predict(sets)
+
+
+@case("An epoch of IQL on arrays, by rows", 5_000)
+def offline(size: int) -> Iterator[Callable[[], Any]]:
+    policy, batch = rl.IQL(**SPACES), transitions(size)
+    yield lambda: policy.fit(batch, verbose=0)
+
+
+@case("`evaluate` on arrays, by rows", 10_000)
+def evaluate_data(size: int) -> Iterator[Callable[[], Any]]:
+    policy, batch = rl.BC(**SPACES), transitions(size)
+    yield lambda: policy.evaluate(batch)
+
+
+@case("`split_by_episode`, by rows", 100_000)
+def split(size: int) -> Iterator[Callable[[], Any]]:
+    batch = transitions(size)
+    yield lambda: rl.split_by_episode(batch, 0.2)
+
+
+@case("`configure` of DQN's `n_step`, by rows of replay", 10_000)
+def configure(size: int) -> Iterator[Callable[[], Any]]:
+    policy, batch = rl.DQN(replay_capacity=size, **SPACES), transitions(size)
+    batch["eps_id"], batch["t"] = np.divmod(np.arange(size), 100)
+    policy.replay_buffer.add(batch)
+    yield lambda: policy.configure(n_step=policy.config["n_step"] % 4 + 1)
+
+
 @contextlib.contextmanager
 def policy_of_size(weights: int) -> Iterator[tuple[rl.Policy, Path]]:
     with tempfile.TemporaryDirectory() as folder:
@@ -204,6 +262,12 @@ def load(size: int) -> Iterator[Callable[[], Any]]:
 def export(size: int) -> Iterator[Callable[[], Any]]:
     with policy_of_size(size) as (policy, folder):
         yield lambda: policy.export(folder / "serving")
+
+
+@case("`export` to LiteRT, by weights", 200_000)
+def export_litert(size: int) -> Iterator[Callable[[], Any]]:
+    with policy_of_size(size) as (policy, folder):
+        yield lambda: policy.export(folder / "policy.tflite", "litert")
 
 
 @case("The exported model, by rows", 1_000)

@@ -4,34 +4,63 @@ python -m benchmarks.speed [WORKLOAD ...]
 """
 
 import argparse
+import contextlib
+import itertools
 import os
 import statistics
+import subprocess
 
-from benchmarks.harness import OUTPUTS, Results, run_module, write_table
+from benchmarks.contenders.timing import MARK
+from benchmarks.harness import OUTPUTS, Results, start_module, write_table
 from benchmarks.workloads import WORKLOADS
 
 PEERS = {"sb3": "SB3", "sbx": "SBX", "rllib": "RLlib", "rejax": "rejax"}
 
 
-def time_once(library: str, workload: str, seconds: float, threads: int) -> float:
-    module = f"benchmarks.contenders.{library}"
-    speed = run_module(module, workload, seconds, threads, peer=library in PEERS)
-    print(f"{workload}: {library} with {threads} threads, {speed:,.0f} steps/s", flush=True)
-    return speed
+class Contender:
+    """A library's process, which trains only while it warms up and in its turns."""
+
+    def __init__(self, library: str, workload: str, seconds: float, threads: int) -> None:
+        self._name = f"{workload}: {library} with {threads} threads"
+        self.process = start_module(
+            f"benchmarks.contenders.{library}",
+            *(workload, seconds, threads),
+            peer=library in PEERS,
+            stdin=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+
+    def next_speed(self) -> float:
+        others = []
+        for line in self.process.stdout:
+            if line.startswith(MARK):
+                return float(line.removeprefix(MARK))
+            others.append(line)
+        raise RuntimeError(f"{self._name} failed:\n{''.join(others)[-3000:]}")
+
+    def take_turn(self) -> float:
+        print(file=self.process.stdin, flush=True)
+        speed = self.next_speed()
+        print(f"{self._name}, {speed:,.0f} steps/s", flush=True)
+        return speed
 
 
 def measure(workload: str, repeats: int, seconds: float) -> list[dict[str, float]]:
-    """The libraries take turns. The first turn finds each peer's better number of threads."""
+    """The libraries take turns. One more turn first finds each peer's better number of threads."""
     cores = os.process_cpu_count() or 1
-    options = dict.fromkeys(WORKLOADS[workload].peers, sorted({1, cores}))
-    turns = []
-    for _ in range(repeats):
-        turn = {"ours": time_once("ours", workload, seconds, cores)}
-        for peer, choices in options.items():
-            turn[peer], best = max((time_once(peer, workload, seconds, n), n) for n in choices)
-            options[peer] = [best]
-        turns.append(turn)
-    return turns
+    threads = {"ours": {cores}} | dict.fromkeys(WORKLOADS[workload].peers, frozenset({1, cores}))
+    with contextlib.ExitStack() as stack:
+        entries = {
+            library: [Contender(library, workload, seconds, count) for count in counts]
+            for library, counts in threads.items()
+        }
+        everyone = list(itertools.chain(*entries.values()))
+        for entry in everyone:
+            stack.callback(entry.process.communicate)
+        for entry in everyone:
+            entry.next_speed()
+        best = {library: max(own, key=Contender.take_turn) for library, own in entries.items()}
+        return [{name: entry.take_turn() for name, entry in best.items()} for _ in range(repeats)]
 
 
 def ratios(turns: list[dict[str, float]]) -> list[float]:
@@ -53,31 +82,23 @@ def report(results: Results) -> None:
             for library in ("ours", *PEERS)
         ]
         spread = f"{min(own):.2f}–{max(own):.2f}" if len(own) > 1 else ""
-        rows.append([name, *speeds, f"**{median:.2f}×**", spread, f"{WORKLOADS[name].target}×"])
-    write_table(
-        "speed", ["Workload", "kerasrl_cb", *PEERS.values(), "Ratio", "Range", "Target"], rows
-    )
+        rows.append([name, *speeds, f"**{median:.2f}×**", spread])
+    write_table("speed", ["Workload", "kerasrl_cb", *PEERS.values(), "Ratio", "Range"], rows)
 
     figure = Figure(figsize=(7.5, 0.4 * len(names) + 1), layout="constrained")
     axis = figure.add_subplot(xlabel="steps per second, as a multiple of the fastest peer's")
-    axis.barh(names, medians, height=0.6)
-    for name, median in zip(names, medians, strict=True):
-        axis.text(max(median, WORKLOADS[name].target) + 0.3, name, f"{median:.1f}×", va="center")
-    axis.scatter(
-        [WORKLOADS[n].target for n in names], names, marker="|", s=300, c="k", label="target"
-    )
+    axis.bar_label(axis.barh(names, medians, height=0.6), fmt="{:.1f}×", padding=4)
     axis.axvline(1, color="gray", linewidth=1)
     axis.margins(x=0.1)
     axis.invert_yaxis()
-    axis.legend(loc="center right", markerscale=0.6)
     figure.savefig(OUTPUTS / "speed.png", dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=4.0, help="timed, per run, after warm-up")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.0, help="the least, per turn")
     options = parser.parse_args()
     results = Results("speed")
     for workload in options.workloads or WORKLOADS:

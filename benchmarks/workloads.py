@@ -16,7 +16,6 @@ class Workload:
     minibatch: int
     passes: int
     peers: tuple[str, ...]
-    target: float
     hidden_units: tuple[int, ...] = (64, 64)
     lstm: int = 0
     num_workers: int = 0
@@ -34,23 +33,23 @@ class Workload:
 BOTH = ("sb3", "sbx")
 COMPILED = "compiled CartPole"
 WORKLOADS = {
-    "ppo-cartpole": Workload("PPO", "CartPole-v1", 8, 256, 64, 10, BOTH, 7),
-    "ppo-halfcheetah": Workload("PPO", "HalfCheetah-v5", 1, 2048, 64, 10, BOTH, 8),
-    "ppo-lstm": Workload("PPO", "CartPole-v1", 8, 128, 256, 10, ("sb3",), 10, lstm=64),
-    "ppo-multi-agent": Workload("PPO", "simple_spread", 8, 250, 500, 4, ("rllib",), 2.5),
-    "dqn-cartpole": Workload("DQN", "CartPole-v1", 1, 4, 64, 1, BOTH, 4),
-    "ppo-pong": Workload("PPO", "pong", 8, 128, 256, 4, ("sb3",), 2),
+    "ppo-cartpole": Workload("PPO", "CartPole-v1", 8, 256, 64, 10, BOTH),
+    "ppo-halfcheetah": Workload("PPO", "HalfCheetah-v5", 1, 2048, 64, 10, BOTH),
+    "ppo-lstm": Workload("PPO", "CartPole-v1", 8, 128, 256, 10, ("sb3",), lstm=64),
+    "ppo-multi-agent": Workload("PPO", "simple_spread", 8, 250, 500, 4, ("rllib",)),
+    "dqn-cartpole": Workload("DQN", "CartPole-v1", 1, 4, 64, 1, BOTH),
+    "ppo-pong": Workload("PPO", "pong", 8, 128, 256, 4, ("sb3",)),
     # The first episodes to reach their time limit, in round 16 or so, bring one more compilation.
-    "ppo-wide": Workload("PPO", "numpy-cartpole", 1024, 32, 4096, 4, BOTH, 2, warm_up_rounds=16),
-    "sac-pendulum": Workload("SAC", "Pendulum-v1", 1, 1, 256, 1, BOTH, 1.3, (256, 256)),
+    "ppo-wide": Workload("PPO", "numpy-cartpole", 1024, 32, 4096, 4, BOTH, warm_up_rounds=16),
+    "sac-pendulum": Workload("SAC", "Pendulum-v1", 1, 1, 256, 1, BOTH, (256, 256)),
     "ppo-cartpole-one-worker": Workload(
-        "PPO", "CartPole-v1", 8, 256, 64, 10, ("rllib",), 3, num_workers=1
+        "PPO", "CartPole-v1", 8, 256, 64, 10, ("rllib",), num_workers=1
     ),
-    "appo-one-worker": Workload("APPO", "CartPole-v1", 8, 64, 512, 1, ("rllib",), 5, num_workers=1),
-    "ppo-compiled": Workload("PPO", COMPILED, 8, 256, 64, 10, ("rejax",), 1.5, warm_up_rounds=8),
-    "ppo-compiled-wide": Workload("PPO", COMPILED, 1024, 32, 4096, 4, ("rejax",), 1.5),
-    "pqn-compiled": Workload("PQN", COMPILED, 32, 64, 128, 4, ("rejax",), 1.5, warm_up_rounds=8),
-    "dqn-compiled": Workload("DQN", COMPILED, 4, 1, 64, 1, ("rejax",), 5, warm_up_rounds=3000),
+    "appo-one-worker": Workload("APPO", "CartPole-v1", 8, 64, 512, 1, ("rllib",), num_workers=1),
+    "ppo-compiled": Workload("PPO", COMPILED, 8, 256, 64, 10, ("rejax",), warm_up_rounds=8),
+    "ppo-compiled-wide": Workload("PPO", COMPILED, 1024, 32, 4096, 4, ("rejax",)),
+    "pqn-compiled": Workload("PQN", COMPILED, 32, 64, 128, 4, ("rejax",), warm_up_rounds=8),
+    "dqn-compiled": Workload("DQN", COMPILED, 4, 1, 64, 1, ("rejax",), warm_up_rounds=3000),
 }
 LEARNING_STARTS = 256
 TARGET_PERIOD = 1000

@@ -19,7 +19,7 @@ from kerasrl_cb.utils.trees import Tree, tree_map, tree_rows
 MAX_ROWS = 2_000_000
 _KEPT = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
 _ROWS_PER_CALL, _BATCH = 8192, 256
-_CLONING_UPDATES, _LEAST_UPDATES, _MOST_UPDATES, _UPDATES_PER_STEP = 2000, 2000, 100_000, 80
+_CLONING_UPDATES, _LEAST_UPDATES, _MOST_UPDATES, _UPDATES_PER_STEP = 2000, 2000, 100_000, 240
 # Student's t for 95%, with the members' 4 degrees of freedom.
 _T = 2.776
 # A discrete action is stray if its chance in the data is below this share of an even one.

@@ -189,6 +189,9 @@ class EnvRounds(Rounds):
 
     def _learn_beside_sampling(self, samples: MultiAgentBatch, shape: RoundShape) -> None:
         """The learner's hooks fire first, so that none runs at the same time as a sampler's."""
+        if "on_learn_on_batch" not in self._hooks:
+            with self._source.sampling_ahead(self._shape()):
+                return self._hand_out(samples, shape.length, self._update)
         updates = []
 
         def put_off(policy_id: str, learn: Learn, batch: SampleBatch) -> Stats:
