@@ -20,6 +20,9 @@ class SumTree:
             rows = rows // _BRANCHES
             if len(rows) > len(below):
                 rows = np.arange(len(below))
+            elif len(rows) > _BRANCHES:
+                # Rows that were added together have few parents.
+                rows = rows[np.append(True, rows[1:] != rows[:-1])]
             # Summing afresh, and not adding differences, lets no rounding error build up.
             above.reshape(-1)[rows] = below[rows].sum(axis=1)
 
