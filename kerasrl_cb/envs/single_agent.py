@@ -113,7 +113,7 @@ class SingleAgentEnvs(BaseEnv):
         if self._asks_for_masks:
             results = list(map(self._with_mask, results, indices, strict=True))
         try:
-            observations, rewards, terminated, truncated, infos = zip(*results)  # noqa: B905
+            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         except TypeError, ValueError:
             raise self.bad_output(
                 "`step` must return five values (observation, reward, terminated, truncated, "
