@@ -8,7 +8,14 @@ import psutil
 import tensorflow as tf
 
 from kerasrl_cb.data.priorities import SumTree
-from kerasrl_cb.data.sample_batch import SampleBatch, Seed, blank_rows, is_numeric, object_column
+from kerasrl_cb.data.sample_batch import (
+    SampleBatch,
+    Seed,
+    blank_rows,
+    follow_on,
+    is_numeric,
+    object_column,
+)
 from kerasrl_cb.data.stores import ArrayStore, FramePool, FrameStore, picture_axes
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.archive import Json
@@ -19,12 +26,6 @@ _ENDED, _AWAITED = -1, -2
 _FROM_WINDOW_END = ("new_", "terminateds", "truncateds", "dones")
 _MIN_PRIORITY = 1e-6
 _ROWS_PER_COPY = 4096
-
-
-def _follow_on(observations: Tree, next_observations: Tree) -> np.ndarray:
-    """For each row but the last, whether the next one begins where it ends."""
-    pairs = zip(tree_leaves(observations), tree_leaves(next_observations), strict=True)
-    return np.all([(a[1:] == b[:-1]).all(axis=tuple(range(1, a.ndim))) for a, b in pairs], axis=0)
 
 
 class ReplayBuffer:
@@ -128,16 +129,18 @@ class ReplayBuffer:
             blank = blank_rows(self._read(name, np.zeros(1, int)), count)
             columns[name] = ~blank if name.endswith("action_mask") else blank
 
+    def _newest(self, batch: SampleBatch) -> SampleBatch:
+        """As many of the last rows as there is room for."""
+        batch = batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
+        return batch[-self.capacity :] if batch.count > self.capacity else batch
+
     def add(self, batch: SampleBatch, *, as_single_steps: bool = False) -> None:
         """A trajectory may come over several calls: `eps_id`, `agent_index` and `t` join it up.
 
         With `as_single_steps`, these rows are drawn as they are, whatever `n_step` is.
         """
-        batch = batch if isinstance(batch, SampleBatch) else SampleBatch(batch)
-        count = batch.count
-        if count > self.capacity:
-            batch, count = batch[-self.capacity :], self.capacity
-        if not count:
+        batch = self._newest(batch)
+        if not (count := batch.count):
             return
         columns = batch.row_columns()
         if self._links:
@@ -203,7 +206,7 @@ class ReplayBuffer:
         ends, dones = batch.trajectory_ends(), batch["dones"].astype(bool)
         if "t" not in batch and "obs" in batch and "new_obs" in batch:
             # Rows without times may be shuffled ones, which only look like a trajectory.
-            is_broken = np.append(~_follow_on(batch["obs"], batch["new_obs"]), False)
+            is_broken = np.append(~follow_on(batch["obs"], batch["new_obs"]), False)
             ends, dones = ends | is_broken, dones | is_broken.any()
         following = np.where(ends, np.where(dones, _ENDED, _AWAITED), (added + 1) % self.capacity)
         self._join(added % self.capacity, following)

@@ -285,6 +285,12 @@ def wide_enough(column: np.ndarray, values: np.ndarray) -> np.ndarray:
     return column.astype(np.result_type(column, values), copy=False)
 
 
+def follow_on(starts: Tree, ends: Tree) -> np.ndarray:
+    """For each row but the last, whether its entry of `ends` is the next row's of `starts`."""
+    pairs = zip(tree_leaves(starts), tree_leaves(ends), strict=True)
+    return np.all([(a[1:] == b[:-1]).all(axis=tuple(range(1, a.ndim))) for a, b in pairs], axis=0)
+
+
 def positions_within(lengths: np.ndarray) -> np.ndarray:
     """0, 1, ... for each of consecutive runs of the given lengths."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)

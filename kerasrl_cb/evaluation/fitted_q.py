@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasrl_cb.algorithms.bc import BC
 from kerasrl_cb.data.offline import RecordedData
-from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
+from kerasrl_cb.data.sample_batch import SampleBatch, follow_on, positions_within
 from kerasrl_cb.evaluation.q_ensemble import MEMBERS, QEnsemble
 from kerasrl_cb.policy.policy import Policy
 from kerasrl_cb.spaces.named import without_names
@@ -20,6 +20,7 @@ MAX_ROWS = 2_000_000
 _KEPT = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
 _ROWS_PER_CALL, _BATCH = 8192, 256
 _CLONING_UPDATES, _LEAST_UPDATES, _MOST_UPDATES, _UPDATES_PER_STEP = 2000, 2000, 100_000, 240
+_LONGEST_TARGET = 10
 # Student's t for 95%, with the members' 4 degrees of freedom.
 _T = 2.776
 # A discrete action is stray if its chance in the data is below this share of an even one.
@@ -106,13 +107,35 @@ def _transitions(policy: Policy, rows: SampleBatch, habits: _Habits) -> SampleBa
     choices, is_stray = layout.sample_zeros(rows.count), np.zeros(rows.count, bool)
     tree_map(lambda own, x: own.__setitem__(going_on, x), choices, layout.to_sample(chosen))
     is_stray[going_on] = habits.are_stray(later, chosen)
-    return SampleBatch({n: rows[n] for n in _KEPT}, new_choice=choices, new_is_stray=is_stray)
+    transitions = SampleBatch(
+        {n: rows[n] for n in _KEPT}, new_choice=choices, new_is_stray=is_stray
+    )
+    transitions.update(_stretches(rows, layout.to_sample(rows["actions"]), choices, is_stray))
+    return transitions
+
+
+def _stretches(
+    rows: SampleBatch, taken: Tree, choices: Tree, is_stray: np.ndarray
+) -> dict[str, np.ndarray]:
+    """As episodes, the stretches in which the data does just what the policy would.
+
+    A target may add up their real rewards (Precup et al., 2000), and so leans less on the critic.
+    """
+    is_cut = rows.trajectory_ends() | is_stray
+    is_cut[:-1] |= ~follow_on((rows["obs"], taken), (rows["new_obs"], choices))
+    lengths = np.diff(np.flatnonzero(is_cut), prepend=-1)
+    return {
+        "eps_id": np.repeat(np.arange(len(lengths)), lengths),
+        "t": positions_within(lengths),
+        "truncateds": is_cut & ~rows["terminateds"],
+    }
 
 
 def _fitted(transitions: SampleBatch, horizon: float, settings: dict[str, Any]) -> QEnsemble:
     steps = _BATCH * int(np.clip(_UPDATES_PER_STEP * horizon, _LEAST_UPDATES, _MOST_UPDATES))
     transitions = _repeated(transitions)
     ensemble = QEnsemble(
+        n_step=_LONGEST_TARGET,
         value_scale=max(horizon / 10, 1.0),
         lr_schedule=[(steps // 2, 2e-3), (steps, 0)],
         replay_capacity=transitions.count,

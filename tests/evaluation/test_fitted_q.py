@@ -57,3 +57,25 @@ def test_what_it_cannot_serve_is_refused():
     ]:
         with pytest.raises(ValueError, match=cause):
             rl.fitted_q_evaluation(policy, data)
+
+
+def corridor(shuffled):
+    """Five steps, of which step t pays t + 1 for action 1, and nothing for action 0."""
+    random, times = np.random.default_rng(0), np.arange(1500) % 5
+    actions = (random.random(len(times)) < 0.7).astype(int)
+    rows = {
+        "obs": np.float32(times)[:, None],
+        "new_obs": np.float32(times + 1)[:, None],
+        "actions": actions,
+        "rewards": np.float32(actions * (times + 1)),
+        "terminateds": times == 4,
+        "t": times,
+    }
+    order = random.permutation(len(times)) if shuffled else slice(None)
+    return {name: column[order] for name, column in rows.items()}
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_rewards_are_added_up_only_while_the_log_does_as_the_policy_would(shuffled):
+    found = rl.fitted_q_evaluation(Always(choice=1, gamma=0.9), corridor(shuffled))
+    assert found["value"] == pytest.approx(sum(0.9**t * (t + 1) for t in range(5)), rel=0.02)
