@@ -25,19 +25,17 @@ class Futures:
         """`first` counts the rows that came before these."""
         oldest = first + batch.count - self._capacity
         self._remaining[np.arange(first, first + batch.count) % self._capacity] = 0
-        lasts = np.flatnonzero(batch.trajectory_ends())
-        starts = np.append(0, lasts[:-1] + 1)
-        columns = starts, lasts, batch["dones"][lasts], batch["t"][starts]
-        ids = (batch[name][starts] for name in ("eps_id", "agent_index") if name in batch)
-        for start, last, is_done, t, *own in zip(
-            *(c.tolist() for c in (*columns, *ids)), strict=True
-        ):
+        dones, times, start = batch["dones"], batch["t"], 0
+        ids = [batch[name] for name in ("eps_id", "agent_index") if name in batch]
+        for last in batch.trajectory_ends().nonzero()[0].tolist():
+            own, t = [column.item(start) for column in ids], times.item(start)
             spans = self._open.pop((*own, t), [])
             spans.append(range(first + start, first + last + 1))
-            if is_done or (t + len(spans[-1])) // _LONGEST_PART > t // _LONGEST_PART:
+            following, start = t + len(spans[-1]), last + 1
+            if dones[last] or following // _LONGEST_PART > t // _LONGEST_PART:
                 self._list(spans, oldest)
             else:
-                self._open[(*own, t + len(spans[-1]))] = spans
+                self._open[(*own, following)] = spans
         while self._open and self._open[key := next(iter(self._open))][-1].stop <= oldest:
             del self._open[key]
 

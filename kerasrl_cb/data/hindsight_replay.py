@@ -39,12 +39,13 @@ class HindsightReplay(ReplayBuffer):
         self._futures = Futures(self.capacity)
 
     def add(self, batch: SampleBatch, *, as_single_steps: bool = False) -> None:
-        batch = SampleBatch(batch)[-self.capacity :]
+        batch = self._newest(batch).copy(shallow=True)
         if missing := [name for name in ("eps_id", "t") if name not in batch]:
             raise ValueError(f"With `hindsight`, replay's rows need the column `{missing[0]}`.")
         if "infos" not in batch:
             batch["infos"] = [{}] * batch.count
-        batch.update({name: batch[name] for name in ("terminateds", "truncateds")})
+        for name in {"terminateds", "truncateds"} - batch.keys():
+            batch[name] = batch[name]
         super().add(batch, as_single_steps=as_single_steps)
         if batch.count:
             self._futures.add(batch, self.num_added - batch.count)

@@ -11,7 +11,11 @@ _BRANCHES = (dict, tuple)
 
 
 def tree_map(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
+    if type(tree) is np.ndarray:
+        return function(tree, *others)
     if isinstance(tree, dict):
+        if not others:
+            return {key: tree_map(function, item) for key, item in tree.items()}
         return {key: tree_map(function, tree[key], *[o[key] for o in others]) for key in tree}
     if isinstance(tree, tuple):
         return tuple(tree_map(function, *items) for items in zip(tree, *others, strict=True))
@@ -31,11 +35,15 @@ def tree_items(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def tree_leaves(tree: Tree) -> list[Any]:
     """The leaves of `tree_items`. Each env step comes here, and has no use for the paths."""
-    if isinstance(tree, dict):
-        return [leaf for key in sorted(tree, key=str) for leaf in tree_leaves(tree[key])]
-    if isinstance(tree, tuple):
-        return [leaf for item in tree for leaf in tree_leaves(item)]
-    return [tree]
+    if not isinstance(tree, _BRANCHES):
+        return [tree]
+    leaves = []
+    for item in map(tree.__getitem__, sorted(tree, key=str)) if isinstance(tree, dict) else tree:
+        if isinstance(item, _BRANCHES):
+            leaves += tree_leaves(item)
+        else:
+            leaves.append(item)
+    return leaves
 
 
 def tree_like(template: Tree, leaves: Iterable[object]) -> Tree:
