@@ -36,28 +36,32 @@ def peer_python(suffix: str) -> str:
     return str(python)
 
 
-def start_module(
+def module_call(
     module: str,
     *arguments: Any,
     peer: bool = False,
     suffix: str = "",
     variables: dict[str, str] | None = None,
-    **streams: Any,
-) -> subprocess.Popen[str]:
+) -> dict[str, Any]:
+    """The arguments with which `subprocess` runs a module, and pipes its output."""
     command = [peer_python(suffix) if peer else sys.executable, "-m", module, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {})
-    return subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, **streams
-    )
+    return {
+        "args": command,
+        "cwd": ROOT,
+        "env": environment,
+        "stdout": subprocess.PIPE,
+        "text": True,
+    }
 
 
 def run_module(module: str, *arguments: Any, **options: Any) -> Any:
     """Runs a module in a new process, and returns the JSON on its last line of output."""
-    process = start_module(module, *arguments, **options, stderr=subprocess.PIPE)
-    output, errors = process.communicate()
+    call = module_call(module, *arguments, **options)
+    process = subprocess.run(**call, stderr=subprocess.PIPE, check=False)
     if process.returncode:
-        raise RuntimeError(f"{module} failed on {arguments}:\n{errors[-3000:]}")
-    return json.loads(output.splitlines()[-1])
+        raise RuntimeError(f"{module} failed on {arguments}:\n{process.stderr[-3000:]}")
+    return json.loads(process.stdout.splitlines()[-1])
 
 
 class Results(dict[str, Any]):

@@ -24,16 +24,23 @@ def small_network() -> keras.Model:
 
 def main() -> None:
     keras.utils.set_random_seed(FIRST_SEED)
-    settings = {"lr": 1e-3, "entropy_coeff": 0.01, "num_sgd_iter": 3, "minibatch_size": 256}
     policy = rl.PPO(
-        encoder=small_network(), rollout_fragment_length=64, seed=FIRST_SEED, **settings
+        encoder=small_network(),
+        rollout_fragment_length=64,
+        num_sgd_iter=3,
+        minibatch_size=256,
+        # At their first values, the return levels off at about 15.
+        lr_schedule=[(2_500_000, 1e-3), (2_600_000, 2e-4)],
+        entropy_coeff_schedule=[(2_500_000, 0.01), (2_600_000, 0.002)],
+        seed=FIRST_SEED,
     )
     callbacks = [rl.callbacks.Checkpoint(OUTPUTS / "pong", 1), rl.callbacks.StopAt(value=18)]
     history = policy.fit(
         pong, max_steps=5_000_000, steps_per_epoch=50_000, callbacks=callbacks, verbose=2
     )
     rl.plot_history(history, path=OUTPUTS / "pong.png")
-    print(policy.timestep, policy.evaluate(pong, num_episodes=32, per_episode=True))
+    # Greedy play can fall into a rally that repeats until the game's time limit.
+    print(policy.timestep, policy.evaluate(pong, num_episodes=32, explore=True, per_episode=True))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 
 from benchmarks.contenders.timing import MARK
-from benchmarks.harness import OUTPUTS, Results, start_module, write_table
+from benchmarks.harness import OUTPUTS, Results, module_call, write_table
 from benchmarks.workloads import WORKLOADS
 
 PEERS = {"sb3": "SB3", "sbx": "SBX", "rllib": "RLlib", "rejax": "rejax"}
@@ -22,13 +22,9 @@ class Contender:
 
     def __init__(self, library: str, workload: str, seconds: float, threads: int) -> None:
         self._name = f"{workload}: {library} with {threads} threads"
-        self.process = start_module(
-            f"benchmarks.contenders.{library}",
-            *(workload, seconds, threads),
-            peer=library in PEERS,
-            stdin=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        module = f"benchmarks.contenders.{library}"
+        call = module_call(module, workload, seconds, threads, peer=library in PEERS)
+        self.process = subprocess.Popen(**call, stdin=subprocess.PIPE, stderr=subprocess.STDOUT)
 
     def next_speed(self) -> float:
         others = []
