@@ -103,6 +103,24 @@ def test_what_cannot_be_relabelled_is_refused_before_any_update(settings, env, c
     assert not int(policy.optimizer.iterations)
 
 
+def test_a_wrapper_that_scales_a_sparse_reward_is_found_when_one_is_paid():
+    class Sparse(Walk):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, float(self.t == 7), *rest
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return achieved_goal[..., 0] % 100 == 7
+
+    fit(make(), Sparse, steps_per_epoch=64)
+    with pytest.raises(ValueError, match="gives 1 for a step that paid 10"):
+        fit(
+            make(),
+            lambda: gym.wrappers.TransformReward(Sparse(), lambda r: 10 * r),
+            steps_per_epoch=64,
+        )
+
+
 def test_it_can_be_turned_on_before_the_policy_is_built():
     fit(policy := small_dqn().configure(hindsight=True, gamma=0.5), Walk, steps_per_epoch=96)
     Walk.check_relabelled(policy.replay_buffer.sample(3000), 1)
