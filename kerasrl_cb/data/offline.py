@@ -45,6 +45,8 @@ def is_recorded_data(data: object) -> bool:
 
 
 def _as_columns(element: object) -> Mapping[str, Tree]:
+    if isinstance(element, tuple | list) and element and isinstance(element[0], SampleBatch):
+        raise TypeError("Join the batches with `rl.SampleBatch.concat_samples`.")
     if isinstance(element, tuple | list) and len(element) == 2:
         return {"obs": element[0], "actions": element[1]}
     if not isinstance(element, Mapping):
@@ -163,7 +165,7 @@ class RecordedData:
         self._read: Callable[[Generator], Iterable[SampleBatch]]
         recording = (
             Recording(Path(data))
-            if isinstance(data, os.PathLike)
+            if isinstance(data, str | os.PathLike)
             else getattr(data, "recording", None)
         )
         if recording is not None:

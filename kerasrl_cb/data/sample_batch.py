@@ -257,7 +257,15 @@ class SampleBatch(dict[str, Tree]):
             except ValueError as error:
                 raise ValueError(f"Column `{name}` differs between batches: {error}") from None
 
-        return SampleBatch.from_arrays({name: joined(name) for name in examples})
+        rows = SampleBatch.from_arrays({name: joined(name) for name in examples})
+        for kind in {type(batch) for batch in batches}:
+            rows = kind._from_joined(rows, batches)
+        return rows
+
+    @staticmethod
+    def _from_joined(rows: "SampleBatch", parts: Sequence["SampleBatch"]) -> "SampleBatch":
+        """For a subclass that holds more than its rows."""
+        return rows
 
     def as_dataset(
         self, batch_size: int | None = None, shuffle: bool = False, seed: Seed = None

@@ -1,12 +1,15 @@
 """`Table`: transitions that know their columns' names and labels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from gymnasium import spaces
 
 from kerasrl_cb.data.sample_batch import SampleBatch
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.named import Columns, Labels
-from kerasrl_cb.utils.trees import Tree
+from kerasrl_cb.spaces.serialization import space_to_json
+from kerasrl_cb.utils.trees import Tree, tree_leaves
 
 type Spaces = tuple[spaces.Space, spaces.Space]
 
@@ -47,6 +50,21 @@ def _recoded(name: str, values: Tree, own: spaces.Space | None, wanted: spaces.S
     return np.array(list(map(known.index, labels)), np.int32)[codes]
 
 
+def _check_range(actions: Tree, space: spaces.Space) -> None:
+    """A critic takes an amount outside for the nearest inside, which is harmless only if rare."""
+    leaves = Layout(space, "action").leaves
+    for leaf, values in zip(leaves, tree_leaves(actions), strict=False):
+        if (
+            leaf.is_box
+            and values.shape[1:] == leaf.shape
+            and (share := np.mean((values < leaf.low) | (values > leaf.high))) > 0.25
+        ):
+            raise ValueError(
+                f"Of the table's amounts, {share:.0%} are outside the policy's {leaf.space}. Make "
+                "a policy from a table that spans them all."
+            )
+
+
 _AMOUNT = spaces.Box(-np.inf, np.inf, ())
 
 
@@ -70,6 +88,19 @@ class Table(SampleBatch):
     def copy(self, shallow: bool = False) -> "Table":
         return Table(super().copy(shallow), self.spaces)
 
+    @staticmethod
+    def _from_joined(rows: SampleBatch, parts: Sequence[SampleBatch]) -> "Table":
+        first, *others = (part for part in parts if isinstance(part, Table))
+        if any(
+            list(map(space_to_json, x.spaces)) != list(map(space_to_json, first.spaces))
+            for x in others
+        ):
+            raise ValueError(
+                "These tables differ in their columns, labels or ranges. Join their frames with "
+                "`pandas.concat`, and load that."
+            )
+        return Table(rows, first.spaces)
+
     def in_spaces(self, observed: spaces.Space | None, acted: spaces.Space | None) -> "Table":
         """With a policy's order of columns, and its numbers for the labels."""
         rows, (own_observed, own_acted) = SampleBatch(self), self.spaces
@@ -82,6 +113,7 @@ class Table(SampleBatch):
             )
         if acted is not None and acted is not own_acted:
             rows["actions"] = _recoded("actions", self["actions"], own_acted, acted)
+            _check_range(rows["actions"], acted)
             if "action_logp" in rows:
                 scales = [Layout(space, "action").log_scale for space in (acted, own_acted)]
                 rows["action_logp"] = rows["action_logp"] + np.float32(scales[0] - scales[1])

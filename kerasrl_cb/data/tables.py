@@ -21,6 +21,7 @@ from kerasrl_cb.data.table import Table
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.spaces.named import Columns, Labels
 from kerasrl_cb.spaces.precision import check_float32_holds
+from kerasrl_cb.utils.arguments import import_extra
 from kerasrl_cb.utils.trees import Tree, tree_rows
 
 MAX_LABELS = 1000
@@ -47,6 +48,8 @@ def _labels_in(series: Series) -> Labels:
             f"Column {series.name!r} has {len(seen):,} different values, and a discrete one may "
             f"have {MAX_LABELS:,}. Group them, or if they are amounts, make the column float."
         )
+    if not isinstance(seen[0], str | int | float):
+        refuse_row(series, 0, f"has {seen[0]!r}, which is neither text nor a number,")
     is_text = isinstance(seen[0], str)
     for label in seen:
         if not isinstance(label, str if is_text else int | float):
@@ -108,20 +111,33 @@ def _episode_numbers(series: Series) -> np.ndarray:
     return ranks[codes]
 
 
+def _as_times(series: Series) -> Series:
+    """Text as dates, and ordered text as its ranks."""
+    if series.dtype.kind != "O":
+        return series
+    if series.dtype == "category" and series.cat.ordered and isinstance(series.iloc[0], str):
+        return series.cat.codes.astype("timedelta64[s]").rename(series.name)
+    series = series.astype(object).infer_objects()
+    if not isinstance(series.iloc[0], str):
+        return series
+    # In any other form, days and months could be mistaken for each other.
+    to_datetime = import_extra("pandas", "pandas").to_datetime
+    dates = to_datetime(series, format="ISO8601", utc=True, errors="coerce")
+    if (is_odd := dates.isna().to_numpy()).any():
+        text = series.iloc[position := is_odd.argmax()]
+        refuse_row(series, position, f"has {text!r}, which needs `pandas.to_datetime`,")
+    return dates
+
+
 def _ordered_by_time(series: Series, numbers: np.ndarray) -> np.ndarray:
-    if series.dtype.kind == "O":
-        series = series.astype(object).infer_objects()
-        if isinstance(series.iloc[0], str):
-            raise ValueError(
-                f"Column {series.name!r} is text. Convert it with `pandas.to_datetime`."
-            )
+    series = _as_times(series)
     # Python's own dates are ranked, and other kinds compare as they are.
     times = series.factorize(sort=True)[0] if series.dtype == object else np.asarray(series.values)
     order = np.lexsort((times, numbers))
     is_within, steps = np.diff(numbers[order]) == 0, np.diff(times[order])
     if (is_repeat := is_within & ~steps.astype(bool)).any():
         refuse_row(series, order[is_repeat.argmax() + 1], "repeats a time of its episode")
-    if series.dtype.kind in "iu":
+    if series.dtype.kind in "iu" or (series.dtype.kind == "f" and not (times % 1).any()):
         # Mostly steps of 1 count decisions. Other times may well be uneven.
         is_gap = is_within & (steps != 1)
         if 0 < 2 * is_gap.sum() <= is_within.sum():

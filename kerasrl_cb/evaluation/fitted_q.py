@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 
 from kerasrl_cb.algorithms.bc import BC
+from kerasrl_cb.data.frames import as_labels, from_labels
 from kerasrl_cb.data.offline import RecordedData
 from kerasrl_cb.data.sample_batch import SampleBatch, follow_on, positions_within
 from kerasrl_cb.evaluation.q_ensemble import MEMBERS, QEnsemble
 from kerasrl_cb.policy.policy import Policy
 from kerasrl_cb.spaces.named import without_names
+from kerasrl_cb.training.recorded_masks import next_masks
 from kerasrl_cb.training.recorded_rows import in_policy_terms, lone_policy, open_data
 from kerasrl_cb.utils import arguments
 from kerasrl_cb.utils.trees import Tree, tree_map, tree_rows
 
 MAX_ROWS = 2_000_000
 _KEPT = ("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds")
-_ROWS_PER_CALL, _BATCH = 8192, 256
+_ROWS_PER_ROUND, _BATCH = 8192, 256
 _CLONING_UPDATES, _LEAST_UPDATES, _MOST_UPDATES, _UPDATES_PER_STEP = 2000, 2000, 100_000, 240
 _LONGEST_TARGET = 10
 # Student's t for 95%, with the members' 4 degrees of freedom.
@@ -44,23 +46,19 @@ def _all_rows(policy: Policy, recorded: RecordedData) -> SampleBatch:
         rows.update({name: rows[name] for name in _KEPT})
     except KeyError as error:
         raise ValueError(f"`fitted_q_evaluation` needs transitions. {error.args[0]}") from None
-    rows["terminateds"] = rows["terminateds"].astype(bool)
+    if "action_mask" in rows and "new_action_mask" not in rows:
+        rows["new_action_mask"] = next_masks(rows)
     return rows
 
 
-def _greedy(policy: Policy, observations: Tree, masks: np.ndarray | None, count: int) -> Tree:
-    parts = [policy.action_layout.zeros(0)]
-    for start in range(0, count, _ROWS_PER_CALL):
-        part = slice(start, start + _ROWS_PER_CALL)
-        mask: dict[str, Any] = {} if masks is None else {"action_mask": masks[part]}
-        actions = policy.compute_actions(tree_rows(observations, part), explore=False, **mask)[0]
-        parts.append(policy.action_layout.batch(actions))
-    return tree_map(lambda *leaves: np.concatenate(leaves), *parts)
+def _greedy(policy: Policy, observations: Tree, masks: np.ndarray | None) -> Tree:
+    named = as_labels(policy.observation_layout, observations)
+    return from_labels(policy.action_layout, policy.predict(named, action_mask=masks))
 
 
 def _repeated(rows: SampleBatch) -> SampleBatch:
     """A round has at most one pass, and short rounds are mostly overhead."""
-    return SampleBatch.concat_samples([rows] * -(-_ROWS_PER_CALL // rows.count))
+    return SampleBatch.concat_samples([rows] * -(-_ROWS_PER_ROUND // rows.count))
 
 
 class _Habits:
@@ -103,7 +101,7 @@ def _transitions(policy: Policy, rows: SampleBatch, habits: _Habits) -> SampleBa
     later, masks = tree_rows(rows["new_obs"], going_on), rows.get("new_action_mask")
     if masks is not None:
         masks = (masks | ~masks.any(axis=1, keepdims=True))[going_on]
-    chosen = _greedy(policy, later, masks, len(going_on))
+    chosen = _greedy(policy, later, masks)
     choices, is_stray = layout.sample_zeros(rows.count), np.zeros(rows.count, bool)
     tree_map(lambda own, x: own.__setitem__(going_on, x), choices, layout.to_sample(chosen))
     is_stray[going_on] = habits.are_stray(later, chosen)
@@ -179,7 +177,7 @@ def fitted_q_evaluation(
     spaces = (without_names(own.space) for own in (policy.observation_layout, layout))
     settings |= dict(zip(("observation_space", "action_space"), spaces, strict=True), seed=seed)
     habits = _Habits(rows, settings)
-    choices = _greedy(policy, rows["obs"], rows.get("action_mask"), rows.count)
+    choices = _greedy(policy, rows["obs"], rows.get("action_mask"))
     is_stray = habits.are_stray(rows["obs"], choices)
     episodes = np.unique(ids, return_inverse=True)[1]
     # Each member weighs the episodes at random: the Bayesian bootstrap (Rubin, 1981).

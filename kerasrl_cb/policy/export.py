@@ -16,7 +16,7 @@ from kerasrl_cb.compute.portable import unrolled
 from kerasrl_cb.compute.private_keras import all_layers
 from kerasrl_cb.compute.tracing import TRACING_LOCK, FlatFunction, variables_read_by
 from kerasrl_cb.policy.export_check import first_difference, trial_observations
-from kerasrl_cb.policy.export_names import OuterForm
+from kerasrl_cb.policy.export_names import OuterForm, with_text_keys
 from kerasrl_cb.policy.serving import Serving
 from kerasrl_cb.sampling.protocols import ActingModel
 from kerasrl_cb.sampling.readings import reads_critics
@@ -109,7 +109,7 @@ class _Endpoints:
     def nested(self, specs: dict[str, Tree]) -> Callable[..., Tree]:
         def run(*values: Tree) -> Tree:
             named, state = self._act(dict(zip(specs, values, strict=True)))
-            result = named if self._wanted else named["actions"]
+            result = with_text_keys(named if self._wanted else named["actions"])
             return (result, state) if state else result
 
         return run

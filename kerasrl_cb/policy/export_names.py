@@ -6,7 +6,14 @@ from gymnasium import spaces
 
 from kerasrl_cb.spaces.layout import Layout, Leaf
 from kerasrl_cb.spaces.named import Columns, Labels
-from kerasrl_cb.utils.trees import Tree, tree_map
+from kerasrl_cb.utils.trees import Tree, tree_leaves, tree_like, tree_map
+
+
+def with_text_keys(tree: Tree) -> Tree:
+    """A SavedModel has no others, and a table's columns may be numbered."""
+    if isinstance(tree, dict):
+        return {str(key): with_text_keys(item) for key, item in tree.items()}
+    return tuple(map(with_text_keys, tree)) if isinstance(tree, tuple) else tree
 
 
 class OuterForm:
@@ -37,7 +44,7 @@ class OuterForm:
                 (None, *leaf.shape), leaf.dtype if labels is None else labels.dtype
             )
 
-        return tree_map(spec, self.observations.tree)
+        return with_text_keys(tree_map(spec, self.observations.tree))
 
     def outward(self, batch: Tree) -> Tree:
         """Of the policy's own observations, for a format without text."""
@@ -57,6 +64,7 @@ class OuterForm:
             with tf.control_dependencies([check]):
                 return tf.argmax(matches, axis=1)
 
+        given = tree_like(self.observations.tree, tree_leaves(given))
         if self._names:
             return tf.stack([given[name] for name in self._names], axis=1)
         return tree_map(coded, self.observations.tree, given)

@@ -9,7 +9,14 @@ from numpy.typing import ArrayLike
 
 from kerasrl_cb.callbacks.binding import flatten_callbacks
 from kerasrl_cb.callbacks.keras_bridge import KerasHooks
-from kerasrl_cb.data.frames import as_labels, from_labels, has_names, is_frame, observations_in
+from kerasrl_cb.data.frames import (
+    as_frame,
+    as_labels,
+    from_labels,
+    has_columns,
+    has_names,
+    observations_in,
+)
 from kerasrl_cb.data.sample_batch import blank_rows
 from kerasrl_cb.envs.base import reward_array
 from kerasrl_cb.networks.distributions import MASKED_LOGIT
@@ -50,6 +57,7 @@ class Predictor:
     ) -> Columns:
         """Unless they are `for_critics`, privileged keys are not read, and are zeros."""
         self._builder.require_built()
+        observations = self._by_names(observations) if has_columns(observations) else observations
         layout = self._builder.observations
         seen = layout if for_critics else self._builder.visible
         try:
@@ -125,6 +133,12 @@ class Predictor:
         prev_rewards: ArrayLike | None,
         views: Columns,
     ) -> Actions:
+        self._builder.require_built()
+        layout = self._builder.actions
+        # A sampler's arrays hold each label's place, and so must the actions that it gets back.
+        if is_named := has_columns(observations):
+            observations = self._by_names(observations)
+            prev_actions = from_labels(layout, prev_actions)
         informs_critics = self._has_privileged_keys(observations)
         columns, actor = (
             self._acting_inputs(observations, action_mask, informs_critics),
@@ -147,7 +161,8 @@ class Predictor:
         if not informs_critics or self._builder.state_space is not None:
             outputs.pop("vf_preds", None)
         outputs["sampled_actions"] = outputs.pop("actions")
-        return self._builder.actions.cast(outputs.pop("env_actions")), state_out, outputs
+        actions = layout.cast(outputs.pop("env_actions"))
+        return as_labels(layout, actions) if is_named else actions, state_out, outputs
 
     def _has_privileged_keys(self, observations: Tree) -> bool:
         if not (keys := self._policy.config.get("privileged_keys")):
@@ -181,10 +196,14 @@ class Predictor:
         prev_reward: float | None,
     ) -> Actions:
         self._builder.require_built()
-        layout, is_whole = self._builder.actions, self._has_privileged_keys(observation)
-        seen = self._builder.observations if is_whole else self._builder.visible
+        layout, rows = self._builder.actions, self._by_names([observation])
+        seen = (
+            self._builder.observations if self._has_privileged_keys(rows) else self._builder.visible
+        )
+        if prev_action is not None and layout.has_labels:
+            prev_action = tree_rows(from_labels(layout, tree_map(np.atleast_1d, prev_action)), 0)
         actions, state_out, extra = self._ask_policy(
-            seen.stack([observation]),
+            seen.stack(rows) if isinstance(rows, list) else seen.batch(rows),
             state_batches=None if state is None else [np.asarray(part)[None] for part in state],
             explore=explore,
             action_mask=None if action_mask is None else stack_masks([action_mask], layout),
@@ -193,7 +212,8 @@ class Predictor:
         )
         if self._actor.is_scripted:
             actions, extra = layout.batch(actions), tree_map(np.asarray, dict(extra or {}))
-        return layout.unstack(actions)[0], [x[0] for x in state_out or ()], tree_rows(extra, 0)
+        action = as_labels(layout, layout.unstack(actions)[0])
+        return action, [x[0] for x in state_out or ()], tree_rows(extra, 0)
 
     def _require_no_memory(self, remedy: str = _PREDICT_WITH_STATE) -> None:
         if self._builder.has_networks:
@@ -241,14 +261,13 @@ class Predictor:
         return result if state is None else (result, list(state_out))
 
     def _by_names(self, observations: Tree) -> Tree:
-        """A frame, or for a policy that learned from a table also a dict of its columns."""
+        """Whatever does not go by names is left as it is."""
         self._builder.require_built()
         whole = self._builder.observations.space
-        if not (is_frame(observations) or (isinstance(observations, Mapping) and has_names(whole))):
+        if (frame := as_frame(observations, whole)) is None:
             return observations
-        keys = self._policy.config.get("privileged_keys", ())
-        is_whole = all(key in observations for key in keys)
-        return observations_in(observations, whole if is_whole else self._builder.visible.space)
+        is_whole = all(key in frame for key in self._policy.config.get("privileged_keys", ()))
+        return observations_in(frame, whole if is_whole else self._builder.visible.space)
 
     def log_likelihoods(
         self,
@@ -261,7 +280,7 @@ class Predictor:
     ) -> np.ndarray:
         wanted, layout = self._actor.checked_outputs("action_logp"), self._builder.actions
         columns = self._acting_inputs(self._by_names(observations), action_mask)
-        actions = from_labels(layout, actions) if layout.has_labels else actions
+        actions, prev_actions = from_labels(layout, actions), from_labels(layout, prev_actions)
         if state is None or not len(state):
             self._require_no_memory("Pass it as `state_batches`")
         else:
@@ -333,6 +352,7 @@ class Predictor:
             )
             kept = tuple(map(np.asarray, state or ()))[: len(columns.get("state", ()))]
             actions = layout.batch(actions)
+            _check_rows("compute_actions", tree_leaves(actions)[0], columns)
             return {"actions": actions} if wanted else actions, kept
         # The state is that of `compute_actions`, which includes a critic's own memory.
         serving = self.serving(with_critic="state" in columns)
@@ -346,6 +366,8 @@ class Predictor:
 
     def greedy_tensors(self, observations: Tree, action_mask: tf.Tensor | None) -> Tree:
         self._builder.require_built()
+        if has_columns(observations) and has_names(self._builder.observations.space):
+            raise TypeError("Calling a policy takes tensors. Pass a table to `predict`.")
         self._require_mask(action_mask)
         self._require_no_memory()
         columns = {"obs": observations} | (

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kerasrl_cb.spaces.layout import Layout, Leaf
-from kerasrl_cb.utils.trees import Tree, tree_map
+from kerasrl_cb.utils.trees import Tree, tree_get, tree_map
 
 # Some of the action space's leaves, and the matrices that a mask has for them.
 _Span = tuple[tuple[Leaf, ...], list[Tree]]
@@ -183,6 +183,17 @@ def first_empty_mask(mask: np.ndarray, actions: Layout) -> int | None:
     """The first row in which some choice has no option left."""
     allowed = np.logical_or.reduceat(mask, mask_format(actions).choice_starts, axis=1)
     return None if allowed.all() else int(np.argmin(allowed.all(axis=1)))
+
+
+def first_forbidden(mask: np.ndarray, actions: Layout, sampled: Tree) -> int | None:
+    """The first row whose action, in the distribution's terms, its own mask does not allow."""
+    form = mask_format(actions)
+    options = [tree_get(sampled, path).reshape(len(mask), -1) for path in form.places]
+    if not options:
+        return None
+    flags = np.concatenate(options, axis=1).astype(int) + form.choice_starts
+    allowed = np.take_along_axis(mask, flags, axis=1).all(axis=1)
+    return None if allowed.all() else int(allowed.argmin())
 
 
 def from_sorted_order(mask: np.ndarray, actions: Layout) -> np.ndarray:

@@ -32,6 +32,9 @@ class Columns(spaces.Box):
         super().__init__(low, high, dtype=np.float32)
         self.names = list(names)
 
+    def __repr__(self) -> str:
+        return f"Columns({self.names!r:.200} in {super().__repr__()})"
+
 
 def mean_the_same(ours: spaces.Space, theirs: spaces.Space) -> bool:
     """Of two leaves. An env's options stand for text labels, which are sorted, in their order."""
@@ -39,6 +42,8 @@ def mean_the_same(ours: spaces.Space, theirs: spaces.Space) -> bool:
         if isinstance(theirs, Labels):
             return ours.labels.tolist() == theirs.labels.tolist()
         return ours.labels.dtype.kind in "Ub" and ours.n == getattr(theirs, "n", None)
+    if isinstance(ours, Columns) and isinstance(theirs, Columns):
+        return ours.names == theirs.names
     return True
 
 

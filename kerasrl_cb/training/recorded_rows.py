@@ -12,6 +12,7 @@ from kerasrl_cb.envs.base import reward_array
 from kerasrl_cb.spaces.layout import Leaf
 from kerasrl_cb.spaces.masks import flat_mask
 from kerasrl_cb.training.protocols import TrainedModel, TrainedPolicy
+from kerasrl_cb.training.recorded_masks import check_actions_are_allowed, next_masks
 from kerasrl_cb.training.recorded_memory import with_states
 from kerasrl_cb.utils.trees import Tree, tree_map
 
@@ -53,6 +54,15 @@ def _unclipped(leaf: Leaf, action: np.ndarray, sampled: np.ndarray) -> np.ndarra
     return np.where(was_clipped, sampled, action).astype(np.float32)
 
 
+def _flags(values: np.ndarray) -> np.ndarray:
+    if values.size != len(values):
+        raise ValueError(f"a row has shape {values.shape[1:]}, and not one value")
+    values = values.reshape(-1)
+    if values.dtype != bool and (is_odd := (values != 0) & (values != 1)).any():
+        raise ValueError(f"{values[is_odd].tolist()[0]!r} is neither true nor false")
+    return values.astype(bool, copy=False)
+
+
 def in_policy_terms(
     policy: TrainedPolicy, rows: SampleBatch, *, keeps_samples: bool = False
 ) -> SampleBatch:
@@ -69,13 +79,6 @@ def in_policy_terms(
     batch = SampleBatch.from_arrays({name: c for name, c in rows.items() if name not in dropped})
     if "env_actions" in batch:
         batch["sampled_actions"], batch["actions"] = batch["actions"], batch["env_actions"]
-    for name in ("new_obs", "rewards", "terminateds") if from_transitions else ():
-        try:
-            batch[name] = batch[name]
-        except KeyError as error:
-            raise ValueError(
-                f"{type(policy).__name__} learns from transitions. {error.args[0]}"
-            ) from None
 
     observations, actions = policy.observation_layout, policy.action_layout
     checks: dict[str, Callable[[Tree], Tree]] = {
@@ -85,12 +88,24 @@ def in_policy_terms(
     }
     checks["rewards"] = lambda rewards: reward_array(rewards).astype(np.float32)
     checks |= dict.fromkeys(("action_mask", "new_action_mask"), lambda m: flat_mask(m, actions))
+    checks |= dict.fromkeys(("terminateds", "truncateds", "dones"), _flags)
     for name in checks.keys() & batch.keys():
         try:
             batch[name] = checks[name](batch[name])
         except ValueError as error:
             raise ValueError(f"In the data's column `{name}`, {error}.") from None
+    for name in ("new_obs", "rewards", "terminateds") if from_transitions else ():
+        try:
+            batch[name] = batch[name]
+        except KeyError as error:
+            raise ValueError(
+                f"{type(policy).__name__} learns from transitions. {error.args[0]}"
+            ) from None
+
     batch["env_actions"], batch["actions"] = batch["actions"], actions.to_sample(batch["actions"])
+    check_actions_are_allowed(batch, observations, actions)
+    if from_transitions and "action_mask" in batch and "new_action_mask" not in batch:
+        batch["new_action_mask"] = next_masks(batch)
     sampled = batch.pop("sampled_actions", None)
     if sampled is not None and (keeps_samples or not from_transitions):
         unclipped = tree_map(_unclipped, actions.tree, batch["actions"], sampled)

@@ -11,6 +11,7 @@ from kerasrl_cb.utils.arguments import boolean, count, optional, positive_count
 DEFAULT_STEPS_PER_EPOCH = 10_000
 # What users of Keras, Stable-Baselines3 and keras-rl will try.
 _HABITS = {
+    "validation_split": "Split data with `rl.split_by_episode`, and pass `validation_data`.",
     "batch_size": "Give the policy a `minibatch_size`, or off-policy a `train_batch_size`.",
     **dict.fromkeys(("total_timesteps", "nb_steps"), "Pass `max_steps`."),
 }

@@ -1,5 +1,8 @@
 """`load_table`, and a policy that keeps a table's names and labels."""
 
+from decimal import Decimal
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +12,7 @@ from gymnasium import spaces
 import kerasrl_cb as rl
 from kerasrl_cb.utils.trees import tree_leaves
 from tests.envs_with_known_answers import AnySpaces, Counter
-from tests.support import exported, fit, reloaded, small_ppo
+from tests.support import exported, fit, reloaded, small_ppo, without_xla
 
 CLEAN = pd.DataFrame(
     {
@@ -69,6 +72,10 @@ FORMS = {
     "dates": {"day": DATES},
     "zoned dates": {"day": DATES.dt.tz_localize("UTC")},
     "Python's dates": {"day": DATES.dt.date},
+    "dates as text": {"day": DATES.astype(str)},
+    "days as floats": {"day": CLEAN["day"].astype(float)},
+    "named days": {"day": pd.Categorical.from_codes(CLEAN["day"], ["Sun", "Mon", "Fri"], True)},
+    "decimals": {name: CLEAN[name].map(Decimal) for name in ("unit price", "spent")},
     "booleans": {"member": CLEAN["member"].astype(bool)},
     "objects": {name: CLEAN[name].astype(object) for name in CLEAN},
     "categories": {
@@ -88,6 +95,14 @@ def test_every_form_gives_the_clean_tables_rows(form):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+def test_levels_of_the_index_are_columns():
+    table = load(CLEAN.set_index(["who", "day"]).iloc[::-1])
+    for ours, theirs in zip(tree_leaves(table), tree_leaves(load()), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    with pytest.raises(TypeError, match="ngroup"):
+        load(episodes=["who", "region"])
+
+
 def changed(column, row, value):
     frame = CLEAN.copy()
     frame[column] = [value if place == row else own for place, own in enumerate(CLEAN[column])]
@@ -104,6 +119,9 @@ def changed(column, row, value):
         (changed("offer", 3, 7), {}, "'offer' has 7 beside 'none' in row 'd'"),
         (changed("day", 2, 1), {}, "'day' repeats a time of its episode in row 'c'"),
         (changed("day", 2, 3), {}, "'day' skips a step of its episode in row 'c'"),
+        (changed("day", 2, 3.0), {}, "'day' skips a step of its episode in row 'c'"),
+        (CLEAN.assign(day="03/04/2020"), {}, "'day' has '03/04/2020'.*to_datetime.* row 0"),
+        (CLEAN.assign(region=DATES.dt.date), {}, "'region' has .* neither text nor a number"),
         (changed("left", 0, True), {"terminateds": "left"}, "'left' ends .* row 'a'"),
         (
             changed("chance", 5, 0.0),
@@ -129,7 +147,11 @@ def clone(tmp_path_factory):
 
 
 def test_predict_goes_by_names_and_answers_in_labels(clone):
-    for given in (CLEAN.iloc[:, ::-1], CLEAN.convert_dtypes(), CLEAN.to_dict("list")):
+    for given in (
+        CLEAN.iloc[:, ::-1],
+        CLEAN.convert_dtypes(),
+        *map(CLEAN.to_dict, ("list", "records")),
+    ):
         assert clone.predict(given).tolist() == CLEAN["offer"].tolist()
     found = clone.predict(CLEAN, outputs=["actions", "action_logp"])
     np.testing.assert_allclose(
@@ -139,6 +161,23 @@ def test_predict_goes_by_names_and_answers_in_labels(clone):
         clone.predict(changed("region", 2, "e"))
     with pytest.raises(ValueError, match="no column 'member'"):
         clone.predict(CLEAN.drop(columns="member"))
+
+
+@pytest.mark.parametrize("observed", [["unit price", "member"], ["unit price", "region"]])
+def test_every_way_of_acting_goes_by_names_and_answers_in_labels(observed):
+    frame = CLEAN.assign(price=[10, 30, 10, 30, 30, 10])
+    policy = rl.BC(lr=0.02, seed=0)
+    policy.fit(load(frame, observations=observed, actions="price"), epochs=80, verbose=0)
+    backwards, prices = frame[observed[::-1]], frame["price"].tolist()
+    assert policy.compute_actions(backwards, explore=False)[0].tolist() == prices
+    assert policy.predict_on_batch(backwards).tolist() == prices
+    for rows in (backwards.to_dict("records"), [row for _, row in backwards.iterrows()]):
+        actions = [policy.compute_single_action(r, explore=False, prev_action=30)[0] for r in rows]
+        assert actions == prices
+    with pytest.raises(TypeError, match="predict"):
+        policy(backwards)
+    with pytest.raises(TypeError, match="to a pandas DataFrame"):
+        policy.predict(SimpleNamespace(columns=observed))
 
 
 def test_another_table_is_read_in_the_policys_labels(clone):
@@ -153,6 +192,30 @@ def test_another_table_is_read_in_the_policys_labels(clone):
     )
     with pytest.raises(ValueError, match="'region' has 'e'"):
         clone.evaluate(load(changed("region", 2, "e")))
+
+
+def test_tables_are_joined_only_if_their_numbers_mean_the_same():
+    first, second = rl.split_by_episode(load())
+    joined = rl.SampleBatch.concat_samples([first, second])
+    assert repr(joined.spaces) == repr(first.spaces) and joined.count == len(CLEAN)
+    with pytest.raises(ValueError, match="pandas.concat"):
+        load(CLEAN[:3]).concat(load(CLEAN[3:]))
+    with pytest.raises(TypeError, match="concat_samples"):
+        rl.BC().fit([first, second])
+
+
+def test_a_state_or_a_table_with_another_meaning_is_refused():
+    def trained(*observed):
+        policy = without_xla(rl.BC(hidden_units=[4]))
+        policy.fit(load(observations=observed, actions="unit price"), verbose=0)
+        return policy
+
+    policy = trained("day", "member")
+    with pytest.raises(ValueError, match=r"\['member', 'day'\].*built for .*\['day', 'member'\]"):
+        policy.set_state(trained("member", "day").get_state())
+    doubled = CLEAN.assign(**{"unit price": 2 * CLEAN["unit price"]})
+    with pytest.raises(ValueError, match="50% are outside"):
+        policy.fit(load(doubled, observations=["day", "member"], actions="unit price"))
 
 
 def test_a_saved_model_takes_and_gives_labels_and_other_formats_their_numbers(clone, tmp_path):
@@ -185,6 +248,19 @@ def test_numbers_as_labels_and_amounts_as_actions(tmp_path):
         unit_price=np.float32(frame["unit price"]), member=np.float32(frame["member"])
     )
     np.testing.assert_allclose(served["actions_dose"], actions["dose"], atol=1e-4)
+
+
+def test_numbered_columns_and_bins_are_saved_and_exported(tmp_path):
+    frame = pd.DataFrame({2: pd.cut(CLEAN["unit price"], [0, 3, 9]), 10: CLEAN["member"]})
+    frame[[3, 4, 5, 6]] = CLEAN[["offer", "member", "spent", "who"]]
+    policy = rl.BC(seed=0)
+    policy.fit(rl.load_table(frame, [2, 10], [3, 4], 5, 6), verbose=0)
+    expected = policy.predict(frame)
+    reloaded(policy, tmp_path).export(tmp_path / "model")
+    given = {"2": tf.constant(frame[2].astype(str).tolist()), "10": np.float32(frame[10])}
+    served = tf.saved_model.load(str(tmp_path / "model")).serve(given)
+    assert served["3"].numpy().astype(str).tolist() == expected[3].tolist()
+    assert served["4"].numpy().tolist() == expected[4].tolist()
 
 
 def test_a_policy_from_a_table_goes_on_in_an_env_only_if_its_actions_mean_the_same():

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import kerasrl_cb as rl
+from kerasrl_cb.utils.trees import tree_length
 from tests.support import SPACES, small_ppo
 
 
@@ -12,7 +13,7 @@ class Always(rl.Policy):
     settings = {"choice": 0}
 
     def compute_actions(self, obs_batch, **options):
-        return np.full(len(obs_batch), self.config["choice"]), [], {}
+        return np.full(tree_length(obs_batch), self.config["choice"]), [], {}
 
 
 def three_days(chance_of_a_gift):
@@ -22,7 +23,7 @@ def three_days(chance_of_a_gift):
     frame = pd.DataFrame(
         {
             "who": np.arange(count) // 3,
-            "day": np.arange(count) % 3,
+            "day": pd.Categorical(1 + np.arange(count) % 3),
             "offer": np.where(gifts, "gift", "none"),
         }
     )
