@@ -31,6 +31,8 @@ class IQL(TwinCriticPolicy):
 
     settings = {
         **OFFLINE_DEFAULTS,
+        # Values pass through V as well, and until they have spread, the actor is short-sighted.
+        "tau": 0.05,
         "expectile": Setting(
             0.7,
             "From 0.5, which values the recorded policy, towards 1, its best actions.",
