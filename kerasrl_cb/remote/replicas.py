@@ -1,5 +1,6 @@
 """Copies of a model on remote workers: what the driver sends them, and what they report."""
 
+import functools
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -84,9 +85,24 @@ class Findings(NamedTuple):
     spaces_are_guessed: bool
 
 
+@functools.cache
+def _keras_attributes() -> frozenset[str]:
+    return frozenset(vars(keras.Model(name="blank")))
+
+
+def _plain_attributes(policy: object) -> dict[str, object]:
+    """The numbers and text that a user has put on a policy, which its acting may depend on."""
+    return {
+        name: value
+        for name, value in vars(policy).items()
+        if not name.startswith("_") and np.isscalar(value) and name not in _keras_attributes()
+    }
+
+
 class PolicyUpdate(NamedTuple):
     blueprint: bytes | Callable[[], object]
     changed_settings: Json
+    attributes: dict[str, object]
     findings: Findings
     clocks: Clocks
     weights: list[np.ndarray]
@@ -111,6 +127,7 @@ class Mirror:
         self._blueprints: dict[str, bytes | Callable[[], object]] = {}
         self._spaces: dict[str, Json | None] = {}
         self._followed: dict[str, Json] = {}
+        self._followed_attributes: dict[str, dict[str, object]] = {}
         self._followed_choices: bytes | None = None
 
     def findings(self) -> dict[str, Findings]:
@@ -144,6 +161,7 @@ class Mirror:
             policies[key] = PolicyUpdate(
                 self._blueprints[key],
                 policy.config.changes,
+                _plain_attributes(policy),
                 findings[key],
                 policy.run_state.clocks,
                 weights,
@@ -160,6 +178,11 @@ class Mirror:
                 make = own.blueprint if callable(own.blueprint) else pickle.loads(own.blueprint)
                 roster.enrol(key, make())
             policy = roster.policies[key]
+            # What the copy has assigned itself stands until the driver's value changes.
+            vars(policy).update(
+                own.attributes.items() - self._followed_attributes.get(key, {}).items()
+            )
+            self._followed_attributes[key] = own.attributes
             is_new = repr(own.changed_settings) != repr(self._followed.get(key))
             if is_new:
                 policy.run_state.is_replica = True

@@ -1,9 +1,9 @@
-"""`ThreadWorkerSet`: a second thread samples while the first learns."""
+"""`ThreadWorkerSet`: a second thread learns while the first samples."""
 
-import contextlib
+import contextvars
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import cast
 
 from kerasrl_cb.callbacks.metrics import MetricsStore
@@ -15,9 +15,10 @@ from kerasrl_cb.sampling.worker_set import WorkerSet
 
 
 class ThreadWorkerSet(WorkerSet):
-    """The thread acts with copies of the policies, and runs only during a round's updates.
+    """Copies of the policies sample ahead, and only during a round's updates.
 
-    So the lag is fixed, a seed reproduces, and no hook of the driver's ever meets a busy env.
+    So the lag is fixed, a seed reproduces, and no hook of the driver's ever meets a busy env. Envs
+    stay in the caller's thread, to which a renderer or a database connection may be tied.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class ThreadWorkerSet(WorkerSet):
     ) -> None:
         copy = cast(ReplicatedModel, model.persistence.blueprint()())
         self._own, self._copy = Mirror(model, is_near=True), Mirror(copy)
-        self._thread = ThreadPoolExecutor(1, "kerasrl_cb sampler")
+        self._thread = ThreadPoolExecutor(1, "kerasrl_cb learner")
         # Each with the number of rounds that had been learned when it was sampled.
         self._waiting: deque[tuple[int, MultiAgentBatch]] = deque()
         self._rounds, self._has_thread = 0, False
@@ -59,19 +60,28 @@ class ThreadWorkerSet(WorkerSet):
         self._rounds += not shape.max_lag
         return samples
 
-    @contextlib.contextmanager
-    def sampling_ahead(self, shape: RoundShape) -> Iterator[None]:
+    def sample_beside(self, updates: Callable[[], None], shape: RoundShape) -> None:
+        def learn() -> None:
+            try:
+                updates()
+            except BaseException:
+                self._local.is_cancelled = True
+                raise
+
         self._send_weights()
         # The pool cannot wait for a thread whose start was interrupted, so that one does nothing.
         if not self._has_thread:
             self._has_thread = self._thread.submit(lambda: True).result()
         try:
-            sampling = self._thread.submit(self._sample, shape, self._rounds)
-            yield
-            sampling.result()
+            learning = self._thread.submit(contextvars.copy_context().run, learn)
+            try:
+                self._sample(shape, self._rounds)
+            except CancelledError:
+                if not self._local.is_cancelled:
+                    raise
+            learning.result()
         except BaseException:
-            # No hook of the thread's may still run while the run is being closed.
-            self._local.is_cancelled = True
+            # No update may still run while the run is being closed.
             self._thread.shutdown()
             raise
         self._rounds += 1

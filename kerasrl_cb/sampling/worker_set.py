@@ -1,6 +1,5 @@
 """`WorkerSet`: a run's workers, when they are all in this process."""
 
-import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -62,9 +61,9 @@ class WorkerSet(WorkerGroup):
     def collect(self, shape: RoundShape) -> MultiAgentBatch:
         return self._local.collect(shape)
 
-    def sampling_ahead(self, shape: RoundShape) -> contextlib.AbstractContextManager[None]:
-        """Goes around a round's updates."""
-        return contextlib.nullcontext()
+    def sample_beside(self, updates: Callable[[], None], shape: RoundShape) -> None:
+        """Runs a round's `updates`. A source that can samples the next round meanwhile."""
+        updates()
 
     def prepare_evaluation(self, options: WorkerOptions) -> None:
         """Opens the envs before training, so that a bad one costs no epoch."""

@@ -1,7 +1,6 @@
 """What a run needs from its model, and from whatever gives it rows."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import keras
@@ -34,7 +33,7 @@ class SampleSource(Protocol):
     def num_envs(self) -> int: ...
     def round_shape(self) -> RoundShape: ...
     def collect(self, shape: RoundShape) -> MultiAgentBatch: ...
-    def sampling_ahead(self, shape: RoundShape) -> AbstractContextManager[None]: ...
+    def sample_beside(self, updates: Callable[[], None], shape: RoundShape) -> None: ...
 
 
 class TrainedPolicy(ReplicatedPolicy, Objective, Protocol):

@@ -190,8 +190,8 @@ class EnvRounds(Rounds):
     def _learn_beside_sampling(self, samples: MultiAgentBatch, shape: RoundShape) -> None:
         """The learner's hooks fire first, so that none runs at the same time as a sampler's."""
         if "on_learn_on_batch" not in self._hooks:
-            with self._source.sampling_ahead(self._shape()):
-                return self._hand_out(samples, shape.length, self._update)
+            whole = functools.partial(self._hand_out, samples, shape.length, self._update)
+            return self._source.sample_beside(whole, self._shape())
         updates = []
 
         def put_off(policy_id: str, learn: Learn, batch: SampleBatch) -> Stats:
@@ -199,10 +199,12 @@ class EnvRounds(Rounds):
             updates.append((policy_id, learn, batch))
             return {}
 
-        self._hand_out(samples, shape.length, put_off)
-        with self._source.sampling_ahead(self._shape()):
+        def catch_up() -> None:
             for update in updates:
                 self._update(*update)
+
+        self._hand_out(samples, shape.length, put_off)
+        self._source.sample_beside(catch_up, self._shape())
 
     def _shape(self) -> RoundShape:
         length, complete_episodes, _, max_lag = self._source.round_shape()

@@ -2,6 +2,7 @@
 
 import _thread
 import signal
+import sqlite3
 import threading
 import time
 
@@ -15,6 +16,7 @@ from kerasrl_cb.data.returns import add_vtrace
 from tests.envs_with_known_answers import AnySpaces, Counter, Lifetimes, Masked, Match
 from tests.support import (
     TrainBatches,
+    each_epoch,
     exported,
     fit,
     reloaded,
@@ -156,6 +158,37 @@ def test_sampling_overlaps_the_updates_but_no_two_hooks_overlap():
     assert len(overlaps) > 50 and not any(overlaps)
 
 
+def test_an_env_stays_in_the_thread_that_made_it():
+    class Logging(Counter):
+        def __init__(self):
+            super().__init__()
+            self.database = sqlite3.connect(":memory:")
+
+        def step(self, action):
+            self.database.execute("select 1")
+            return super().step(action)
+
+        def close(self):
+            self.database.close()
+
+    assert fit(small_appo(), Logging, steps_per_epoch=40).history["policy_lag"][0] > 0
+
+
+def test_the_sampling_copy_follows_a_policys_own_numbers():
+    class Shaped(rl.APPO):
+        bonus = 0.0
+
+        def postprocess_trajectory(self, batch, others=None, episode=None):
+            batch["bonus"] = np.full(batch.count, self.bonus)
+            return super().postprocess_trajectory(batch, others, episode)
+
+    policy, seen = small_ppo(Shaped), TrainBatches()
+    policy.bonus = 5.0
+    later = each_epoch(lambda *_: setattr(policy, "bonus", 7.0))
+    fit(policy, Counter, seen.callback, later, epochs=2, steps_per_epoch=40)
+    assert (seen[0]["bonus"][0], seen[-1]["bonus"][0]) == (5.0, 7.0)
+
+
 def test_max_steps_and_checkpoints(tmp_path):
     for limit in (25, 47):
         env, policy = Counter(), small_appo(max_policy_lag=2)
@@ -194,5 +227,5 @@ def test_any_end_leaves_no_thread_and_gives_the_first_cause(fault, request):
         match=None if fault == "Ctrl-C" else fault,
     ):
         fit(policy, Faulty, hooks, steps_per_epoch=1000)
-    assert not [thread for thread in threading.enumerate() if "sampler" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "kerasrl_cb" in thread.name]
     assert policy.predict([[0.0]]).shape == (1,)
