@@ -80,6 +80,16 @@ def definitions_named_by_content(function: ConcreteFunction) -> list[FunctionDef
     return list(graph.library.function)
 
 
+def constants_differ(first: ConcreteFunction, second: ConcreteFunction) -> bool:
+    """Whether two traces with the same operations have other numbers built in."""
+    ours, theirs = (function.graph.get_operations() for function in (first, second))
+    return [op.type for op in ours] == [op.type for op in theirs] and any(
+        own.get_attr("value") != other.get_attr("value")
+        for own, other in zip(ours, theirs, strict=True)
+        if own.type == "Const" and own.outputs[0].dtype != tf.string
+    )
+
+
 def content_name(function: ConcreteFunction) -> str:
     """The same for functions that compute the same, whatever their layers are called."""
     return definitions_named_by_content(function)[-1].signature.name

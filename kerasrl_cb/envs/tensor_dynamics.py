@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kerasrl_cb.compute.graphs import NOT_FOR_XLA, operation_types
+from kerasrl_cb.compute.graphs import NOT_FOR_XLA, constants_differ, operation_types
 from kerasrl_cb.compute.runners import XLA_ERRORS, XlaRunner
 from kerasrl_cb.compute.tracing import trace
 from kerasrl_cb.envs.tensor_env import TensorEnv, revision_of
@@ -72,7 +72,8 @@ class Dynamics:
             return tree_leaves(method(*tree_like(examples, leaves)))
 
         with self._naming(name):
-            traced = trace(flat, [tf.TensorSpec(x.shape, x.dtype) for x in tree_leaves(examples)])
+            specs = [tf.TensorSpec(x.shape, x.dtype) for x in tree_leaves(examples)]
+            traced = trace(flat, specs)
             used = set(operation_types(traced))
             if drawn := [op for op in used if "Random" in op and "Stateless" not in op]:
                 raise ValueError(f"{min(drawn)} would not follow the seed. Draw from `noise`.")
@@ -80,6 +81,11 @@ class Dynamics:
                 raise ValueError(f"XLA cannot compile {min(refused)}.")
             if changes := [op for op in used if op.startswith(("Assign", "ResourceScatter"))]:
                 raise ValueError(f"{min(changes)} changes a variable. Keep that in the state.")
+            if constants_differ(traced, trace(flat, specs)):
+                raise ValueError(
+                    "It differs from call to call, but is compiled once, so a draw from NumPy or a "
+                    "Python counter would stay fixed. Use `noise` and the state."
+                )
             self._trials[name] = lambda given: method(*given), examples
             return tuple(np.zeros(x.shape, x.dtype.as_numpy_dtype) for x in traced.outputs)
 

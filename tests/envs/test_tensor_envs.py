@@ -161,6 +161,9 @@ def test_an_attribute_that_is_assigned_in_a_run_takes_effect():
     assert not batches.joined()["terminateds"].any()
 
 
+DRAWS = np.random.default_rng(0)
+
+
 def uncompilable(state, actions, noise):
     return state, tf.strings.to_number(tf.as_string(noise[:, 0])), actions < 0
 
@@ -170,6 +173,7 @@ def uncompilable(state, actions, noise):
     [
         ("initial", lambda noise: noise[0], r"Paid\.initial.*must have shape \(2,\)"),
         ("initial", lambda noise: {"parts": [tf.random.uniform((2, 1))]}, "initial.*from `noise`"),
+        ("initial", lambda noise: {"parts": [noise + DRAWS.random()]}, "initial.*from NumPy"),
         ("initial", lambda noise: {"parts": [noise * np.nan]}, "from `initial`.*NaN"),
         ("observation", lambda state: state["parts"][0][:, 0], r"observation.*shape \(2, 1\)"),
         ("transition", lambda s, a, noise: (s, noise, a < 0), r"transition.*`rewards` must have"),
