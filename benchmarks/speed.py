@@ -5,15 +5,19 @@ python -m benchmarks.speed [WORKLOAD ...]
 
 import argparse
 import contextlib
-import itertools
+import functools
+import operator
 import os
 import statistics
 import subprocess
+from collections.abc import Callable
+from typing import Any
 
 from benchmarks.contenders.timing import MARK
 from benchmarks.harness import OUTPUTS, Results, module_call, write_table
 from benchmarks.workloads import WORKLOADS
 
+type Turn = Callable[[], float]
 PEERS = {"sb3": "SB3", "sbx": "SBX", "rllib": "RLlib", "rejax": "rejax"}
 
 
@@ -41,22 +45,34 @@ class Contender:
         return speed
 
 
+def turn_alone(library: str, workload: str, seconds: float, threads: int) -> float:
+    entry = Contender(library, workload, seconds, threads)
+    try:
+        entry.next_speed()
+        return entry.take_turn()
+    finally:
+        entry.process.communicate()
+
+
+def turn_taker(stack: contextlib.ExitStack, library: str, workload: str, *options: Any) -> Turn:
+    if WORKLOADS[workload].algorithm == "APPO":
+        # RLlib's keeps a core busy while it waits, so no process may outlive its turn.
+        return functools.partial(turn_alone, library, workload, *options)
+    entry = Contender(library, workload, *options)
+    stack.callback(entry.process.communicate)
+    entry.next_speed()
+    return entry.take_turn
+
+
 def measure(workload: str, repeats: int, seconds: float) -> list[dict[str, float]]:
     """The libraries take turns. One more turn first finds each peer's better number of threads."""
     cores = os.process_cpu_count() or 1
-    threads = {"ours": {cores}} | dict.fromkeys(WORKLOADS[workload].peers, frozenset({1, cores}))
     with contextlib.ExitStack() as stack:
-        entries = {
-            library: [Contender(library, workload, seconds, count) for count in counts]
-            for library, counts in threads.items()
-        }
-        everyone = list(itertools.chain(*entries.values()))
-        for entry in everyone:
-            stack.callback(entry.process.communicate)
-        for entry in everyone:
-            entry.next_speed()
-        best = {library: max(own, key=Contender.take_turn) for library, own in entries.items()}
-        return [{name: entry.take_turn() for name, entry in best.items()} for _ in range(repeats)]
+        best = {"ours": turn_taker(stack, "ours", workload, seconds, cores)}
+        for peer in WORKLOADS[workload].peers:
+            takers = [turn_taker(stack, peer, workload, seconds, count) for count in {1, cores}]
+            best[peer] = max(takers, key=operator.call)
+        return [{name: take() for name, take in best.items()} for _ in range(repeats)]
 
 
 def ratios(turns: list[dict[str, float]]) -> list[float]:
