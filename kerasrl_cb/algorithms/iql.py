@@ -16,6 +16,8 @@ from kerasrl_cb.utils.arguments import non_negative, number
 from kerasrl_cb.utils.config import Setting
 
 _MAX_WEIGHT = 100.0
+# Over a long horizon, advantages are wide and noisy, and a few rows would get all the weight.
+_MAX_SPREAD = 2 / 3
 
 
 @keras.saving.register_keras_serializable("kerasrl_cb")
@@ -70,14 +72,15 @@ class IQL(TwinCriticPolicy):
 
         value: |τ - [A < 0]| A²
         critics: ½ (Q - r - γⁿ V(s'))², for both
-        actor: -min(exp(β A), 100) log π(a|s)
+        actor: -min(exp(β A), 100) log π(a|s), with A's root mean square scaled down to ⅔ at most
         """
         batch = self.as_inputs(batch)
         target_q = tf.minimum(*self._recorded_q(batch, self.target_critics))
         advantages = tf.stop_gradient(target_q) - self.value_network(batch)[:, 0]
         expectile = self.config["expectile"]
         sides = tf.where(advantages < 0.0, 1.0 - expectile, expectile)
-        weights = tf.exp(self.config["advantage_weight"] * tf.stop_gradient(advantages))
+        excess = tf.maximum(tf.sqrt(batch.mean(advantages * advantages)) / _MAX_SPREAD, 1.0)
+        weights = tf.exp(self.config["advantage_weight"] * tf.stop_gradient(advantages / excess))
         log_probs = self.action_distribution(batch).log_prob(batch["actions"])
 
         next_values = self.value_network(batch.following)[:, 0]

@@ -14,10 +14,10 @@ def check_actions_are_allowed(rows: SampleBatch, observations: Layout, actions: 
         masks.append(flat_mask(rows["obs"][MASK_KEY], actions))
     for mask in masks if rows.count else ():
         if (row := first_forbidden(mask, actions, rows["actions"])) is not None:
-            where = ", ".join(f"`{n}` {rows[n][row]}" for n in ("eps_id", "t") if n in rows)
+            ids = (f"{name}={rows[name][row]}" for name in ("eps_id", "t") if name in rows)
             raise ValueError(
-                f"In the data, the `action_mask` of row {row}{f' ({where})' * bool(where)} forbids "
-                "the action that was taken. A row's mask is the one from before its action."
+                f"In the data, the `action_mask` of row {', '.join([str(row), *ids])} forbids the "
+                "action that was taken. A row's mask is the one from before its action."
             )
 
 

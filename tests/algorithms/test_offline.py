@@ -42,11 +42,12 @@ def test_iql_loss(is_discrete):
     set_head(policy.value_network, [-1.2])
     advantages = target_q.min(axis=0) + 1.2 * X
     assert advantages.min() < 0 < advantages.max()
+    spread = np.sqrt(np.mean(advantages**2))
     errors = q - REWARDS - 0.9 * ~TERMINATED * -1.2 * NEXT_X
     expected = {
         "vf_loss": np.where(advantages < 0, 0.3, 0.7) * advantages**2,
         "critic_loss": 0.5 * (errors**2).sum(axis=0),
-        "actor_loss": -np.minimum(np.exp(3 * advantages), 100) * log_probs,
+        "actor_loss": -np.minimum(np.exp(3 * advantages / max(1.5 * spread, 1)), 100) * log_probs,
     }
     stats = policy.learn_on_batch(transitions(actions))
     for name, values in expected.items():
