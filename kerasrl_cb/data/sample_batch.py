@@ -304,6 +304,12 @@ def positions_within(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def numbered_runs(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's run and its place within it, where `ends` marks every run's last row."""
+    lengths = np.diff(np.flatnonzero(ends), prepend=-1)
+    return np.repeat(np.arange(len(lengths)), lengths), positions_within(lengths)
+
+
 def minibatch_dataset(
     columns: dict[str, Tree], batch_size: int | None, shuffle: bool, seed: Seed
 ) -> tf.data.Dataset:

@@ -9,7 +9,7 @@ import numpy as np
 from kerasrl_cb.algorithms.bc import BC
 from kerasrl_cb.data.frames import as_labels, from_labels
 from kerasrl_cb.data.offline import RecordedData
-from kerasrl_cb.data.sample_batch import SampleBatch, follow_on, positions_within
+from kerasrl_cb.data.sample_batch import SampleBatch, follow_on, numbered_runs
 from kerasrl_cb.evaluation.q_ensemble import MEMBERS, QEnsemble
 from kerasrl_cb.policy.policy import Policy
 from kerasrl_cb.spaces.named import without_names
@@ -121,12 +121,8 @@ def _stretches(
     """
     is_cut = rows.trajectory_ends() | is_stray
     is_cut[:-1] |= ~follow_on((rows["obs"], taken), (rows["new_obs"], choices))
-    lengths = np.diff(np.flatnonzero(is_cut), prepend=-1)
-    return {
-        "eps_id": np.repeat(np.arange(len(lengths)), lengths),
-        "t": positions_within(lengths),
-        "truncateds": is_cut & ~rows["terminateds"],
-    }
+    ids, times = numbered_runs(is_cut)
+    return {"eps_id": ids, "t": times, "truncateds": is_cut & ~rows["terminateds"]}
 
 
 def _fitted(transitions: SampleBatch, horizon: float, settings: dict[str, Any]) -> QEnsemble:
@@ -166,9 +162,8 @@ def fitted_q_evaluation(
         raise ValueError("`fitted_q_evaluation` does not serve a policy with `use_lstm` or views.")
     gamma = arguments.fraction("gamma", policy.config["gamma"] if gamma is None else gamma)
     rows, layout = _all_rows(policy, recorded), policy.action_layout
-    lengths = np.diff(np.flatnonzero(rows.trajectory_ends()), prepend=-1)
-    times = rows["t"] if "t" in rows else positions_within(lengths)
-    ids = rows["eps_id"] if "eps_id" in rows else np.repeat(np.arange(len(lengths)), lengths)
+    ids, times = numbered_runs(rows.trajectory_ends())
+    ids, times = rows.get("eps_id", ids), rows.get("t", times)
     if (firsts := np.flatnonzero(times == 0)).size < 2:
         raise ValueError("`fitted_q_evaluation` needs the first rows of at least two episodes.")
     horizon = _steps_that_count(rows, times, gamma)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
+from kerasrl_cb.data.sample_batch import SampleBatch, numbered_runs
 from kerasrl_cb.training.protocols import TrainedPolicy
 from kerasrl_cb.utils.trees import tree_rows
 
@@ -20,9 +20,8 @@ def _in_episodes(rows: SampleBatch) -> SampleBatch:
             "With `use_lstm`, the data must say where episodes end: by `eps_id`, `dones` or "
             "`terminateds`, with each episode's rows in order."
         )
-    lengths = np.diff(np.flatnonzero(rows.trajectory_ends()), prepend=-1)
-    numbers = np.repeat(np.arange(len(lengths)), lengths)
-    return SampleBatch({"eps_id": numbers, "t": positions_within(lengths)} | rows)
+    ids, times = numbered_runs(rows.trajectory_ends())
+    return SampleBatch({"eps_id": ids, "t": times} | rows)
 
 
 def with_states(policy: TrainedPolicy, rows: SampleBatch) -> SampleBatch:
