@@ -33,12 +33,19 @@ class TensorEnvs(SingleAgentEnvs):
             raise ValueError(
                 f"{name} cannot observe a `Sequence`, since tensors have fixed shapes."
             )
-        self._dynamics = Dynamics(env, count, self.observations, self.actions)
+        self._compile()
+
+    def _compile(self) -> None:
+        self._dynamics = Dynamics(self._env, self._count, self.observations, self.actions)
+
+    def take_up_changes(self) -> None:
+        if self._dynamics.misses_any_change():
+            self._compile()
 
     @property
     def dynamics(self) -> Dynamics:
-        if self._dynamics.is_outdated:
-            self._dynamics = Dynamics(self._env, self._count, self.observations, self.actions)
+        if self._dynamics.misses_assignment:
+            self._compile()
         return self._dynamics
 
     def agent_spaces(self) -> dict[Hashable, tuple[gym.Space, gym.Space]]:
@@ -113,6 +120,7 @@ class OneTensorEnv(gym.Env):
     ) -> tuple[Tree, dict[str, Any]]:
         super().reset(seed=seed)
         copies, self._is_running = self._copies, True
+        copies.take_up_changes()
         copies.reseed(int(self.np_random.integers(2**62)) if seed is None else seed)
         return copies.observations.unstack(copies.start([0]).observations)[0], {}
 

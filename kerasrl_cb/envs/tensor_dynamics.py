@@ -11,6 +11,7 @@ import tensorflow as tf
 from kerasrl_cb.compute.graphs import NOT_FOR_XLA, constants_differ, operation_types
 from kerasrl_cb.compute.runners import XLA_ERRORS, XlaRunner
 from kerasrl_cb.compute.tracing import trace
+from kerasrl_cb.envs.attributes import attribute_checksum
 from kerasrl_cb.envs.tensor_env import TensorEnv, revision_of
 from kerasrl_cb.spaces.layout import Layout, Leaf
 from kerasrl_cb.utils import arguments
@@ -52,11 +53,15 @@ class Dynamics:
         position = Position(state, np.zeros(count, np.int32))
         self._begin = XlaRunner(self._begun, noise[0])
         self._step = XlaRunner(self._stepped, (tuple(position), actions.zeros(count), noise))
-        self._revision = revision_of(env)
+        self._revision, self._checksum = revision_of(env), attribute_checksum(env)
 
     @property
-    def is_outdated(self) -> bool:
+    def misses_assignment(self) -> bool:
         return self._revision != revision_of(self._env)
+
+    def misses_any_change(self) -> bool:
+        """Also one made in place, which takes too long to look for at every step."""
+        return self._checksum != attribute_checksum(self._env)
 
     @contextlib.contextmanager
     def _naming(self, method: str) -> Iterator[None]:
@@ -81,11 +86,15 @@ class Dynamics:
                 raise ValueError(f"XLA cannot compile {min(refused)}.")
             if changes := [op for op in used if op.startswith(("Assign", "ResourceScatter"))]:
                 raise ValueError(f"{min(changes)} changes a variable. Keep that in the state.")
+            # The first call may have filled a cache.
+            attributes = attribute_checksum(self._env)
             if constants_differ(traced, trace(flat, specs)):
                 raise ValueError(
                     "It differs from call to call, but is compiled once, so a draw from NumPy or a "
                     "Python counter would stay fixed. Use `noise` and the state."
                 )
+            if attributes != attribute_checksum(self._env):
+                raise ValueError("It changes the env's attributes. Keep what changes in the state.")
             self._trials[name] = lambda given: method(*given), examples
             return tuple(np.zeros(x.shape, x.dtype.as_numpy_dtype) for x in traced.outputs)
 

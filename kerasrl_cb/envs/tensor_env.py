@@ -13,7 +13,7 @@ class TensorEnv:
 
     Its three methods are pure, and take a batch of copies along the first axis. `state` is any nest
     of tensors. `noise` is uniform in [0, 1), of shape [batch, `noise_size`], and is the only source
-    of chance. Assigning an attribute compiles the env again, so keep what changes often in a
+    of chance. Changing an attribute compiles the env again, so keep what changes often in a
     `tf.Variable`.
 
     Attributes:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import keras
 
 from kerasrl_cb.compute.private_keras import all_layers
@@ -15,6 +16,8 @@ from kerasrl_cb.policy.settings import (
     settings_from_json,
     settings_to_json,
 )
+from kerasrl_cb.spaces.named import Columns, Labels, mean_the_same
+from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils.archive import is_saveable
 
 if TYPE_CHECKING:
@@ -87,6 +90,31 @@ def check_defaults_fit(policy: "Policy", saved: Mapping[str, str] | None) -> Non
         raise ValueError(
             f"These weights were trained with other settings than {type(policy).__name__}'s "
             f"defaults. Make the policy with {', '.join(needed)}, and any that it was given then."
+        )
+
+
+def _named_leaves(policy: "Policy") -> dict[str, gym.Space]:
+    layouts = (policy.builder.observations, policy.builder.actions) if policy.built else ()
+    leaves = (leaf for layout in layouts for leaf in layout.leaves)
+    return {leaf.name: leaf.space for leaf in leaves if isinstance(leaf.space, Columns | Labels)}
+
+
+def named_spaces(policy: "Policy") -> dict[str, object]:
+    """A table's column names and labels, to be saved beside the weights."""
+    return {name: space_to_json(space) for name, space in _named_leaves(policy).items()}
+
+
+def check_names_fit(policy: "Policy", saved: Mapping[str, Any]) -> None:
+    """Refuses the weights for one table in the policy of another. An env's spaces have no names."""
+    ours, theirs = _named_leaves(policy), {k: space_from_json(v) for k, v in saved.items()}
+    if not (ours and theirs):
+        return
+    if list(ours) != list(theirs) or not all(
+        map(mean_the_same, ours.values(), theirs.values(), strict=True)
+    ):
+        raise ValueError(
+            f"These weights are for {theirs}, but the policy is built for {ours}. Build it from a "
+            "table with the same columns and labels, in the same order."
         )
 
 

@@ -19,7 +19,12 @@ from kerasrl_cb.networks.network import refresh_normalization
 from kerasrl_cb.policy import construction, format_1, resuming
 from kerasrl_cb.policy.blueprint import blueprint_of
 from kerasrl_cb.policy.configurer import Configurer
-from kerasrl_cb.policy.descriptions import check_defaults_fit, shaping_settings
+from kerasrl_cb.policy.descriptions import (
+    check_defaults_fit,
+    check_names_fit,
+    named_spaces,
+    shaping_settings,
+)
 from kerasrl_cb.policy.settings import declared_settings, settings_from_json, settings_to_json
 from kerasrl_cb.spaces.serialization import space_from_json, space_to_json
 from kerasrl_cb.utils.archive import FORMAT_VERSION, Json, check_format_version
@@ -140,6 +145,7 @@ class PolicyPersistence:
             "optimized": learner.optimized,
             "coefficient_settings": learner.coefficients.settings(),
             "shaping_settings": shaping_settings(self._policy),
+            "named_spaces": named_spaces(self._policy),
             **learner.average.get_state(),
         }
 
@@ -147,6 +153,7 @@ class PolicyPersistence:
         is_own_file, self._has_files_settings = self._has_files_settings, False
         if not is_own_file:
             check_defaults_fit(self._policy, facts.get("shaping_settings"))
+            check_names_fit(self._policy, facts.get("named_spaces", {}))
 
     def take_facts(self, facts: Json) -> None:
         """While Keras loads a file, before it comes to the optimizer."""

@@ -23,6 +23,10 @@ class TensorSampler(LockstepSampler):
     env: TensorEnvs
     _is_compiled = False
 
+    def _prepare(self, *, keeps_rows: bool) -> None:
+        self.env.take_up_changes()
+        super()._prepare(keeps_rows=keeps_rows)
+
     def _play(self, length: int) -> None:
         self._is_compiled = not (
             self._needs_each_step or self._held.share or self._clips_actions

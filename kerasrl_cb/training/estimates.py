@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kerasrl_cb.data.offline import RecordedData
-from kerasrl_cb.data.sample_batch import SampleBatch, positions_within
+from kerasrl_cb.data.sample_batch import SampleBatch, numbered_runs
 from kerasrl_cb.sampling.worker_set import WorkerSet
 from kerasrl_cb.spaces.layout import Layout
 from kerasrl_cb.training.protocols import TrainedPolicy
@@ -176,13 +176,11 @@ def _numbered(windows: Iterator[SampleBatch]) -> Iterator[SampleBatch]:
     for window in windows:
         window = window.copy(shallow=True)
         if "action_logp" in window and {"dones", "terminateds"} & window.keys():
-            ends = np.append(window.trajectory_ends()[:-1], True)
-            lengths = np.diff(np.flatnonzero(ends), prepend=-1)
-            number, times = np.repeat(np.arange(len(lengths)), lengths), positions_within(lengths)
+            number, times = numbered_runs(np.append(window.trajectory_ends()[:-1], True))
             times[number == 0] += steps
             window.update({"eps_id": episodes + number, "t": times} | dict(window))
             is_open = not window["dones"][-1]
-            episodes, steps = episodes + len(lengths) - is_open, is_open * (times[-1] + 1)
+            episodes, steps = episodes + number[-1] + 1 - is_open, is_open * (times[-1] + 1)
         elif "action_logp" in window:
             del window["action_logp"]
         yield window

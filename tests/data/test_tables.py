@@ -204,15 +204,21 @@ def test_tables_are_joined_only_if_their_numbers_mean_the_same():
         rl.BC().fit([first, second])
 
 
-def test_a_state_or_a_table_with_another_meaning_is_refused():
+def test_a_state_or_a_table_with_another_meaning_is_refused(tmp_path):
     def trained(*observed):
         policy = without_xla(rl.BC(hidden_units=[4]))
         policy.fit(load(observations=observed, actions="unit price"), verbose=0)
         return policy
 
-    policy = trained("day", "member")
+    policy, swapped = trained("day", "member"), trained("member", "day")
     with pytest.raises(ValueError, match=r"\['member', 'day'\].*built for .*\['day', 'member'\]"):
-        policy.set_state(trained("member", "day").get_state())
+        policy.set_state(swapped.get_state())
+    swapped.save_weights(path := tmp_path / "swapped.weights.h5")
+    before = policy.get_weights()
+    with pytest.raises(ValueError, match=r"\['member', 'day'\].*built for .*\['day', 'member'\]"):
+        policy.load_weights(path)
+    np.testing.assert_equal(list(policy.get_weights()), list(before))
+    swapped.load_weights(path)
     doubled = CLEAN.assign(**{"unit price": 2 * CLEAN["unit price"]})
     with pytest.raises(ValueError, match="50% are outside"):
         policy.fit(load(doubled, observations=["day", "member"], actions="unit price"))

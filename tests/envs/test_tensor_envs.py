@@ -1,4 +1,8 @@
+import itertools
 import pickle
+from collections import defaultdict
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +14,7 @@ from kerasrl_cb.tensor_envs import Acrobot, CartPole, MountainCar, Pendulum
 
 import kerasrl_cb as rl
 from examples.inventory import Inventory
+from kerasrl_cb.envs.attributes import attribute_checksum
 from tests.support import TrainBatches, fit, same_weights, small_dqn, small_ppo
 
 WATCHING = {"on_episode_step": lambda episode: None}
@@ -159,6 +164,68 @@ def test_an_attribute_that_is_assigned_in_a_run_takes_effect():
     fit(policy, env, batches.callback, raises, epochs=2, steps_per_epoch=10)
     assert [set(batch["rewards"]) for batch in batches] == [{1.0}, {2.0}]
     assert not batches.joined()["terminateds"].any()
+
+
+@dataclass
+class Contract:
+    bonus: dict[str, np.ndarray]
+
+
+class Tipped(Paid):
+    def __init__(self):
+        self.contract, self.traces = Contract({"tip": np.zeros(1, np.float32)}), itertools.count()
+
+    def transition(self, state, actions, noise):
+        next(self.traces)
+        state, rewards, terminated = super().transition(state, actions, noise)
+        return state, rewards + self.contract.bonus["tip"], terminated
+
+
+def test_a_change_in_place_reaches_the_next_round_and_validation():
+    env, batches = Tipped(), TrainBatches()
+    policy, settings = with_xla(small_ppo(held_noise=0)), {"steps_per_epoch": 10, "verbose": 0}
+    with rl.Algorithm(policy, env, callbacks=batches.callback, **settings) as algorithm:
+        algorithm.train()
+        assert algorithm.evaluate(1)["episode_return_mean"] == 3
+        env.contract.bonus["tip"][0] = 2
+        assert algorithm.evaluate(1)["episode_return_mean"] == 9
+        algorithm.train()
+        traces = next(env.traces)
+        algorithm.train()
+    assert [set(batch["rewards"]) for batch in batches] == [{1.0}, {3.0}, {3.0}]
+    assert next(env.traces) == traces + 1
+
+
+def test_the_checksum_follows_plain_data_and_nothing_else():
+    class Market(Paid):
+        prices = [1.0, (2.0, [np.float32(3)])]
+
+    env = Market()
+    env.rates, env.live = defaultdict(list), tf.Variable(0.0)
+    env.loop = SimpleNamespace(open=lambda: None)
+    env.loop.itself = env.loop
+    seen = [attribute_checksum(env)]
+    env.live.assign(1)
+    assert attribute_checksum(env) == seen[0]
+    for change in (
+        lambda: env.prices[1][1].__setitem__(0, np.float32(4)),
+        lambda: env.rates["north"].append(0.5),
+        lambda: setattr(env.loop, "size", 2),
+        lambda: setattr(Market, "wage", 5.0),
+    ):
+        change()
+        seen.append(attribute_checksum(env))
+    assert len(set(seen)) == 5
+
+
+def test_a_method_that_keeps_things_in_attributes_is_refused():
+    class Forgetful(Paid):
+        def observation(self, state):
+            self.latest = state
+            return super().observation(state)
+
+    with pytest.raises(ValueError, match=r"Forgetful\.observation.*changes the env's attributes"):
+        fit(small_ppo(), Forgetful())
 
 
 DRAWS = np.random.default_rng(0)
