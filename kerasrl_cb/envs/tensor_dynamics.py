@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.types.experimental import ConcreteFunction
 
-from kerasrl_cb.compute.graphs import NOT_FOR_XLA, constants_differ, operation_types
+from kerasrl_cb.compute.graphs import NOT_FOR_XLA, constants_differ, content_name, operation_types
 from kerasrl_cb.compute.runners import XLA_ERRORS, XlaRunner
 from kerasrl_cb.compute.tracing import trace
 from kerasrl_cb.envs.attributes import attribute_checksum
@@ -23,6 +24,12 @@ class Position(NamedTuple):
 
     state: Sequence[Tree]
     steps: Tree
+
+
+class _Trial(NamedTuple):
+    method: Callable[[Tree], Tree]
+    examples: Tree
+    traced: ConcreteFunction
 
 
 def where_rows(condition: tf.Tensor, chosen: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
@@ -46,13 +53,12 @@ class Dynamics:
         limit = env.max_episode_steps
         self._limit = arguments.optional(arguments.positive_count)("max_episode_steps", limit)
         noise = np.zeros((2, count, self.noise_size), np.float32)
-        self._trials: dict[str, tuple[Callable[..., Tree], Tree]] = {}
+        self._trials: dict[str, _Trial] = {}
         state = self._try("initial", self._initial, noise[0])
         self._try("observation", self.observe, state)
         self._try("transition", self._transition, state, actions.zeros(count), noise[0])
-        position = Position(state, np.zeros(count, np.int32))
+        self._step_example = (state, np.zeros(count, np.int32)), actions.zeros(count), noise
         self._begin = XlaRunner(self._begun, noise[0])
-        self._step = XlaRunner(self._stepped, (tuple(position), actions.zeros(count), noise))
         self._revision, self._checksum = revision_of(env), attribute_checksum(env)
 
     @property
@@ -62,6 +68,17 @@ class Dynamics:
     def misses_any_change(self) -> bool:
         """Also one made in place, which takes too long to look for at every step."""
         return self._checksum != attribute_checksum(self._env)
+
+    @functools.cached_property
+    def content(self) -> Hashable:
+        """Equal for two that compute the same, so that one's compiled code serves the other."""
+        traces = [trial.traced for trial in self._trials.values()]
+        captured = (tensor.ref() for traced in traces for tensor in traced.captured_inputs)
+        return self._count, self.noise_size, self._limit, *map(content_name, traces), *captured
+
+    @functools.cached_property
+    def _step(self) -> XlaRunner:
+        return XlaRunner(self._stepped, self._step_example)
 
     @contextlib.contextmanager
     def _naming(self, method: str) -> Iterator[None]:
@@ -95,7 +112,7 @@ class Dynamics:
                 )
             if attributes != attribute_checksum(self._env):
                 raise ValueError("It changes the env's attributes. Keep what changes in the state.")
-            self._trials[name] = lambda given: method(*given), examples
+            self._trials[name] = _Trial(lambda given: method(*given), examples, traced)
             return tuple(np.zeros(x.shape, x.dtype.as_numpy_dtype) for x in traced.outputs)
 
     def _initial(self, noise: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -172,7 +189,7 @@ class Dynamics:
             return runner(tree_leaves(given))
         except XLA_ERRORS:
             # Only compiling each method alone tells which is at fault.
-            for name, (method, examples) in self._trials.items():
+            for name, (method, examples, _) in self._trials.items():
                 with self._naming(name):
                     XlaRunner(method, examples)(tree_leaves(examples))
             raise

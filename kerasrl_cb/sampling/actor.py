@@ -41,7 +41,7 @@ class Actor:
         self.has_critic, self._read_values = has_critic, read_values
         self._offered: dict[None, tuple[str, ...]] = derived.new_table()
         self.functions: dict[Hashable, Compiled] = derived.new_table()
-        self._fragments: dict[str, Fragment] = derived.new_table()
+        self._fragments: dict[Hashable, Fragment] = derived.new_table()
         self._round = _Round()
         self._asks_policy = self.is_scripted
 
@@ -123,20 +123,27 @@ class Actor:
         return known or self.compiled(mode, functools.partial(self.outputs, mode=mode), columns)
 
     def fragment(
-        self, inputs: Columns, dynamics: Dynamics, position: Position, length: int
+        self,
+        inputs: Columns,
+        dynamics: Dynamics,
+        position: Position,
+        length: int,
+        *,
+        explore: bool,
+        in_evaluation: bool,
     ) -> Fragment | None:
         """This round's way of acting, compiled with the env, if that can and may be done."""
-        policy, mode = self._policy, self._round.mode
+        policy, mode = self._policy, self._round.mode if explore else "greedy"
         if self._asks_policy or policy.run_eagerly or not policy.learner.jit:
             return None
-        known = self._fragments.get(mode)
-        if known is None or known.dynamics is not dynamics or known.capacity < length:
+        known = self._fragments.get(key := (mode, in_evaluation))
+        if known is None or known.dynamics.content != dynamics.content or known.capacity < length:
             noise = np.zeros((len(position.steps), self._builder.noise_size), np.float32)
             example = self._builder.in_model_dtypes(inputs | {"noise": noise})
             memory = {f"state_in_{i}": state for i, state in enumerate(self.initial_memory())}
             act = functools.partial(self.outputs, mode=mode)
             known = Fragment(act, example, memory, dynamics, position, length)
-            self._fragments[mode] = known
+            self._fragments[key] = known
         return known if known.is_usable else None
 
     def begin_round(self, *, is_trained: bool = False) -> None:

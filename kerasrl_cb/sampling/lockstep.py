@@ -143,16 +143,20 @@ class LockstepSampler(Sampler):
         actor = self._actor
         if (blocked := actor.first_blocked_row(inputs, running)) is not None:
             raise self.blocked_agent(blocked if running is None else running[blocked])
-        if self._noise:
-            inputs["noise"] = self._noise.pop()
-        if self.seeded and self.explore:
-            inputs["noise"] = self.seeded_noise(actor, range(self.env.num_envs))
-        elif self._held.share:
-            inputs["noise"] = self._held.hold(actor.noise_for(inputs, self.generator))
+        self._add_noise(inputs)
         outputs = actor.act(inputs, self.generator, explore=self.explore, steady=True)
         if self._clips_actions:
             outputs["env_actions"] = self.env.actions.clip(outputs["env_actions"])
         return outputs
+
+    def _add_noise(self, inputs: Columns) -> None:
+        """Without any, the actor draws its own."""
+        if self._noise:
+            inputs["noise"] = self._noise.pop()
+        if self.seeded and self.explore:
+            inputs["noise"] = self.seeded_noise(self._actor, range(self.env.num_envs))
+        elif self._held.share:
+            inputs["noise"] = self._held.hold(self._actor.noise_for(inputs, self.generator))
 
     def _row(self, steps: Steps, outputs: Columns) -> Columns:
         row = {

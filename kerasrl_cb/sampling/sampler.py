@@ -104,13 +104,15 @@ class Sampler:
             self._held_noise[policy_id] = HeldNoise(stream, self.env.num_envs)
         return self._held_noise[policy_id]
 
-    def _advance(self, *, may_start: bool = True) -> None:
+    def _advance(self, *, may_start: bool = True) -> int:
+        """Gives the steps that each running env has taken."""
         if self.worker.is_cancelled:
             raise CancelledError
         if self.idle and may_start:
             self._start(self.idle[:] if self._quotas is None else self._within_quota())
         if len(self.idle) < self.env.num_envs or not self.env.can_pause:
             self._step()
+        return 1
 
     def _within_quota(self) -> list[int]:
         assert self._quotas is not None
@@ -173,8 +175,8 @@ class Sampler:
     def _play_until(self, is_over: Callable[[], bool], *, may_start: bool = True) -> None:
         waited, finished = 0, self._num_finished
         while not is_over():
-            self._advance(may_start=may_start)
-            waited = waited + 1 if finished == self._num_finished else 0
+            steps = self._advance(may_start=may_start)
+            waited = waited + steps if finished == self._num_finished else 0
             finished = self._num_finished
             if waited > MAX_EPISODE_STEPS:
                 raise RuntimeError(

@@ -11,6 +11,8 @@ from kerasrl_cb.sampling.lockstep import LockstepSampler
 from kerasrl_cb.utils.trees import Tree, tree_map, tree_rows
 
 _EPISODE = ID_COLUMNS.index("eps_id")
+# For one call in an evaluation: enough to outweigh the call, and little to play past the end.
+_EVALUATION_ROWS, _MIN_EVALUATION_STEPS = 1024, 16
 
 
 def _flat(rows: Tree) -> Tree:
@@ -27,20 +29,43 @@ class TensorSampler(LockstepSampler):
         self.env.take_up_changes()
         super()._prepare(keeps_rows=keeps_rows)
 
+    def _draw_noise(self, length: int) -> np.ndarray:
+        """Held before any episode's end is known, so an end cuts a hold only at the next round."""
+        if self.seeded:
+            return np.stack([self._actor.noise(own, length) for own in self.seeded], axis=1)
+        noise = super()._draw_noise(length)
+        return np.stack(list(map(self._held.hold, noise))) if self._held.share else noise
+
+    def _add_noise(self, inputs: Columns) -> None:
+        if self._noise:
+            inputs["noise"] = self._noise.pop()
+        else:
+            super()._add_noise(inputs)
+
     def _play(self, length: int) -> None:
-        self._is_compiled = not (
-            self._needs_each_step or self._held.share or self._clips_actions
-        ) and self._play_compiled(length)
+        if self.idle:
+            self._start(self.idle[:])
+        self._is_compiled = self._play_compiled(length)
         if not self._is_compiled:
             super()._play(length)
 
+    def _advance(self, *, may_start: bool = True) -> int:
+        if self._quotas is not None and not self._is_recorded:
+            if self.idle:
+                self._start(self._within_quota())
+            length = max(_EVALUATION_ROWS // self.env.num_envs, _MIN_EVALUATION_STEPS)
+            if self._play_compiled(length):
+                self.collector.discard()
+                return length
+        return super()._advance(may_start=may_start)
+
     def _play_compiled(self, length: int) -> bool:
-        env, actor = self.env, self._actor
-        if self.idle:
-            self._start(self.idle[:])
+        if self._needs_each_step or self._clips_actions:
+            return False
+        env, inputs = self.env, self.buffers.inputs(None)
         assert env.position is not None
-        inputs = self.buffers.inputs(None)
-        fragment = actor.fragment(inputs, env.dynamics, env.position, length)
+        use = {"explore": self.explore, "in_evaluation": self.worker.in_evaluation}
+        fragment = self._actor.fragment(inputs, env.dynamics, env.position, length, **use)
         if fragment is None:
             return False
         noise = self._draw_noise(length), env.noise(length)
@@ -65,16 +90,22 @@ class TensorSampler(LockstepSampler):
     def _store(self, rows: Columns) -> None:
         ended, steps = rows["terminateds"] | rows["truncateds"], rows.pop("t")
         ids = self._ids(steps, ended)
-        if self._actor.has_critic:
+        if self._actor.has_critic and self.collector.estimate_values:
             rows["values_bootstrapped"] = self._values_at_time_limits(rows)
         if self.keeps_infos:
             infos = np.fromiter(({} for _ in range(steps.size)), object)
             rows["infos"] = infos.reshape(steps.shape)
         self.collector.fill_slots(DEFAULT_POLICY_ID, ids, rows)
         returns = self.tally.add_unwatched_steps(rows["rewards"], ended)
-        lengths = (steps[ended] + 1).tolist()
+        if self._quotas is not None:
+            counted = ended & (np.cumsum(ended, axis=0) <= self._quotas)
+            returns = returns[counted[ended]]
+        else:
+            counted = ended
+        lengths = (steps[counted] + 1).tolist()
         summaries = list(map(EpisodeSummary, returns.tolist(), lengths, strict=True))
-        self.count_finished(np.nonzero(ended)[1].tolist(), summaries)
+        self.count_finished(np.nonzero(counted)[1].tolist(), summaries)
+        self.muted |= {index for index, quota in enumerate(self._quotas or ()) if not quota}
         self.idle = np.flatnonzero(ended[-1]).tolist()
 
     def _ids(self, steps: np.ndarray, ended: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from kerasrl_cb.tensor_envs import Acrobot, CartPole, MountainCar, Pendulum
 import kerasrl_cb as rl
 from examples.inventory import Inventory
 from kerasrl_cb.envs.attributes import attribute_checksum
+from kerasrl_cb.envs.tensor_dynamics import Dynamics
 from tests.support import TrainBatches, fit, same_weights, small_dqn, small_ppo
 
 WATCHING = {"on_episode_step": lambda episode: None}
@@ -85,7 +86,7 @@ def rows_and_results(policy, env, *callbacks):
         (lambda: small_ppo(held_noise=0, batch_mode="complete_episodes"), ShortPole(), True),
         (lambda: small_dqn(rollout_fragment_length=1), ShortPole(), True),
         (lambda: small_dqn(rl.SAC, learning_starts=99, held_noise=0), ShortPendulum(), True),
-        (lambda: small_ppo(held_noise=1), ShortPendulum(), False),
+        (lambda: small_ppo(held_noise=0.5), ShortPendulum(), True),
         (
             lambda: small_ppo(
                 held_noise=0, view_requirements={"before": rl.ViewRequirement("obs", shift=-1)}
@@ -131,6 +132,43 @@ def test_seeded_episodes_are_those_of_the_gymnasium_form_for_any_number_of_copie
     assert returns == pytest.approx([returns[0]] * 3, rel=1e-4)
 
 
+def test_a_compiled_evaluation_has_the_episodes_of_single_steps(monkeypatch):
+    def scores(*callbacks):
+        policy = with_xla(small_ppo(use_lstm=True, lstm_cell_size=4))
+        trials = [
+            {"num_episodes": 250, "num_envs": 3},
+            {"num_episodes": 2, "num_envs": 3, "seed": 4},
+            {"num_episodes": 7, "num_envs": 3, "seed": 4, "explore": True},
+        ]
+        common = {"per_episode": True, "callbacks": callbacks, "verbose": 0}
+        return [policy.evaluate(ShortPole(), **common, **trial) for trial in trials]
+
+    expected = scores(WATCHING)
+    monkeypatch.delattr(Dynamics, "step")
+    for ours, theirs in zip(scores(), expected, strict=True):
+        assert ours["episode_lengths"] == theirs["episode_lengths"]
+        assert ours["episode_returns"] == theirs["episode_returns"]
+    assert [len(own["episode_lengths"]) for own in expected] == [250, 2, 7]
+    assert len(set(expected[2]["episode_lengths"])) > 1
+
+
+def test_an_endless_evaluation_is_refused():
+    env = Pendulum()
+    env.max_episode_steps = None
+    with pytest.raises(RuntimeError, match="has run for 100,000 steps"):
+        with_xla(small_ppo()).evaluate(env, num_episodes=1, verbose=0)
+
+
+def test_held_noise_repeats_in_a_compiled_fragment():
+    def repeats(share):
+        rows = rows_and_results(small_ppo(held_noise=share), ShortPendulum())[0]
+        means, log_deviations = rows["action_dist_inputs"].T
+        draws = (rows["actions"][:, 0] - means) / np.exp(log_deviations)
+        return np.mean(np.abs(np.diff(draws)) < 1e-4)
+
+    assert repeats(1) > 0.3 and repeats(0) == 0
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", [CartPole, Inventory])
 def test_the_gymnasium_form_passes_gymnasiums_checks(kind):
@@ -164,6 +202,23 @@ def test_an_attribute_that_is_assigned_in_a_run_takes_effect():
     fit(policy, env, batches.callback, raises, epochs=2, steps_per_epoch=10)
     assert [set(batch["rewards"]) for batch in batches] == [{1.0}, {2.0}]
     assert not batches.joined()["terminateds"].any()
+
+
+def test_a_later_fit_keeps_the_compiled_fragment_only_if_the_env_computes_the_same():
+    policy, fragments = with_xla(small_ppo()), []
+
+    def rewards(wage):
+        class Hourly(Paid):
+            def transition(self, state, actions, noise):
+                return state, wage * tf.ones_like(noise[:, 0]), actions < 5
+
+        fit(policy, Hourly(), (batches := TrainBatches()).callback)
+        fragments.extend(policy.action_runner._fragments.values())
+        return set(batches.joined()["rewards"])
+
+    wages = 1.0, 1.0, 2.0, tf.Variable(3.0), tf.Variable(4.0)
+    assert list(map(rewards, wages)) == [{1}, {1}, {2}, {3}, {4}]
+    assert fragments[0] is fragments[1]
 
 
 @dataclass
