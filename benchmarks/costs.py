@@ -118,6 +118,8 @@ def atari_replay() -> Any:
     import kerasrl_cb as rl
 
     policy = rl.DQN(replay_capacity=6000, learning_starts=10**9, rollout_fragment_length=16)
+    # The average's copy of the weights would count as replay.
+    policy.configure(weight_averaging_steps=0)
     with rl.Algorithm(policy, lambda: make_env(WORKLOADS["ppo-pong"]), steps_per_epoch=1) as run:
         run.train()
         tracemalloc.start()
